@@ -1,0 +1,224 @@
+//! The counter, its guard, and the running count.
+
+mod count;
+mod ledger;
+mod observer;
+mod pricing;
+mod tracker;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+pub use observer::OperatorEvent;
+use tch::{Tensor, nn};
+pub use tracker::{ModuleTracker, Position, TrackerGuard};
+
+use self::count::Count;
+use self::observer::Callback;
+use self::pricing::Pricing;
+use crate::hierarchy::{NameClash, Names, ScriptModule, Source};
+use crate::op::{Call, Causal, Dtype, Flops, Location};
+use crate::sys::{self, Attached};
+use crate::{Error, Report};
+
+/// Settings for counting. It counts nothing until [`start`](Self::start) or [`count`](Self::count), and
+/// can be used any number of times, on any thread.
+///
+/// ```
+/// use tch::{Device, Kind, Tensor, nn, nn::Module};
+/// use tch_flops::FlopCounter;
+///
+/// let vs = nn::VarStore::new(Device::Cpu);
+/// let fc = nn::linear(vs.root() / "fc", 32, 16, Default::default());
+/// let x = Tensor::ones([4, 32], (Kind::Float, Device::Cpu));
+///
+/// let guard = FlopCounter::new().with_names(&vs).start()?;
+/// fc.forward(&x).sum(Kind::Float).backward();
+/// let report = guard.finish()?;
+///
+/// assert_eq!(report.get("fc").map(|row| row.flops().model()), Some(2 * (2 * 4 * 32 * 16)));
+/// # Ok::<(), tch_flops::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct FlopCounter {
+    settings: Arc<Settings>,
+    names: OnceLock<Result<Arc<Names>, NameClash>>,
+}
+
+#[derive(Clone, Default)]
+struct Settings {
+    sources: Vec<Arc<Source>>,
+    pricing: Pricing,
+    callbacks: Vec<Callback>,
+    strict: bool,
+}
+
+impl fmt::Debug for FlopCounter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Settings { pricing, strict, .. } = &*self.settings;
+        f.debug_struct("FlopCounter").field("causal", &pricing.causal).field("strict", strict).finish_non_exhaustive()
+    }
+}
+
+impl FlopCounter {
+    /// A counter with no names: rows come from [`scope`](crate::scope)s alone.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn change(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(Arc::make_mut(&mut self.settings));
+        self
+    }
+
+    fn with_source(mut self, source: Source) -> Self {
+        self.names.take();
+        self.change(|settings| settings.sources.push(Arc::new(source)))
+    }
+
+    /// Names rows after the paths of the variables that `store` holds now. They are held weakly.
+    #[track_caller]
+    pub fn with_names(self, store: &nn::VarStore) -> Self {
+        self.with_source(Source::store(None, store, Location::caller()))
+    }
+
+    /// As [`with_names`](Self::with_names), under a prefix, for programs with several stores.
+    #[track_caller]
+    pub fn with_names_as(self, prefix: &str, store: &nn::VarStore) -> Self {
+        self.with_source(Source::store(Some(prefix), store, Location::caller()))
+    }
+
+    /// Names rows after any tensors. They are held weakly.
+    #[track_caller]
+    pub fn with_named_tensors(self, tensors: impl IntoIterator<Item = (String, Tensor)>) -> Self {
+        self.with_source(Source::tensors(None, tensors, Location::caller()))
+    }
+
+    /// Names rows after the submodules of a `CModule` or a `TrainableCModule`.
+    #[track_caller]
+    pub fn with_script(self, module: &impl ScriptModule) -> Self {
+        self.with_source(Source::script(None, module, Location::caller()))
+    }
+
+    /// As [`with_script`](Self::with_script), under a prefix, for a script inside a Rust model.
+    #[track_caller]
+    pub fn with_script_as(self, prefix: &str, module: &impl ScriptModule) -> Self {
+        self.with_source(Source::script(Some(prefix), module, Location::caller()))
+    }
+
+    /// Names the weights of a model whose store is out of reach, from a second copy of them, such as
+    /// `Tensor::read_safetensors(file)?`.
+    ///
+    /// A weight is recognised by its shape and a sample of its values, so this suits a model that is not
+    /// being trained. The copies are not kept, and their parameters count as frozen.
+    #[track_caller]
+    pub fn with_names_like(self, copies: impl IntoIterator<Item = (String, Tensor)>) -> Self {
+        self.with_source(Source::lookalikes(copies, Location::caller()))
+    }
+
+    /// Prices every overload of `operator`, such as `aten::_fft_r2c`, with `formula`, which gives FLOPs.
+    ///
+    /// It replaces a built-in formula, and the operator's parts are not counted again. If it panics or
+    /// returns `u128::MAX`, the step goes on and [`Guard::finish`] fails.
+    #[track_caller]
+    pub fn with_formula(self, operator: &str, formula: impl Fn(&Call<'_>) -> u128 + Send + Sync + 'static) -> Self {
+        let at = Location::caller();
+        self.change(|settings| settings.pricing.add(operator, Arc::new(formula), at))
+    }
+
+    /// Sets how much of a causal attention is charged. The report records it.
+    pub fn with_causal(self, causal: Causal) -> Self {
+        self.change(|settings| settings.pricing.causal = causal)
+    }
+
+    /// Makes uncounted work an error from [`Guard::finish`].
+    pub fn strict(self, strict: bool) -> Self {
+        self.change(|settings| settings.strict = strict)
+    }
+
+    /// Calls `callback` for each counted or uncounted operator, in order, on the thread that is running.
+    ///
+    /// The call comes as soon as the operator's row is known: at once, except that weightless work waits
+    /// for the named weight after it. What the callback runs is not counted. If it panics, the step goes
+    /// on and [`Guard::finish`] fails.
+    #[track_caller]
+    pub fn on_operator(self, callback: impl Fn(&OperatorEvent) + Send + Sync + 'static) -> Self {
+        let at = Location::caller();
+        self.change(|settings| settings.callbacks.push(Callback { call: Arc::new(callback), at }))
+    }
+
+    /// Starts counting this thread, and the threads that libtorch runs for it.
+    ///
+    /// # Errors
+    /// Two weights have the same path, or a formula names no operator.
+    #[track_caller]
+    pub fn start(&self) -> Result<Guard, Error> {
+        let at = Location::caller();
+        let names = self.names.get_or_init(|| Names::new(&self.settings.sources).map(Arc::new)).clone();
+        let names = names.map_err(|NameClash { path, first, second }| Error::DuplicatePath { path, first, second })?;
+        self.settings.pricing.hook(&sys::operators().map_err(Error::libtorch)?)?;
+        let count = Arc::new(Count::new(self.settings.clone(), names, at));
+        Ok(Guard { attached: Attached::new(count.id, count.clone()), count })
+    }
+
+    /// Counts `work`, and returns its value with the report.
+    ///
+    /// # Errors
+    /// Those of [`start`](Self::start) and [`Guard::finish`].
+    #[track_caller]
+    pub fn count<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Report), Error> {
+        let guard = self.start()?;
+        let value = work();
+        Ok((value, guard.finish()?))
+    }
+}
+
+/// A running count. Dropping it stops the count and discards it.
+///
+/// It stays on the thread that started it:
+///
+/// ```compile_fail
+/// let guard = tch_flops::FlopCounter::new().start().unwrap();
+/// std::thread::spawn(move || guard.finish());
+/// ```
+#[must_use = "counting stops when the guard is dropped; call `finish` for the report"]
+pub struct Guard {
+    attached: Attached,
+    count: Arc<Count>,
+}
+
+impl fmt::Debug for Guard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Guard").finish_non_exhaustive()
+    }
+}
+
+impl Guard {
+    /// Stops counting, and gives the report.
+    ///
+    /// # Errors
+    /// The rows cannot be trusted: scopes closed out of order, a formula or a callback failed, or a strict
+    /// counter saw uncounted work. [`Error::report`] still has the counts.
+    pub fn finish(self) -> Result<Report, Error> {
+        let report = self.finish_unannounced()?;
+        #[cfg(feature = "tracing")]
+        crate::spans::announce(&report, None);
+        Ok(report)
+    }
+
+    pub(crate) fn finish_unannounced(self) -> Result<Report, Error> {
+        drop(self.attached);
+        self.count.finish()
+    }
+}
+
+/// Charges work that goes around libtorch's dispatcher, such as a kernel of your own, to the open scopes.
+///
+/// A plain number is forward FLOPs. Use [`Flops::new`] to charge the kernel's backward too. In a recompute
+/// the forward part goes to `recompute`, and the rest is not charged again. With no counter on, this does nothing.
+#[track_caller]
+pub fn add_flops(operator: &str, dtype: Dtype, flops: impl Into<Flops>) {
+    let (flops, at) = (flops.into(), Location::caller());
+    sys::each_sink(|sink| sink.added(operator, dtype, flops, at));
+}

@@ -1,0 +1,154 @@
+//! Shapes in, FLOPs out. Nothing here calls libtorch.
+
+mod attention;
+mod class;
+mod convolution;
+mod product;
+mod recurrent;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::num::Saturating;
+
+pub(crate) use attention::causal_share;
+pub(crate) use class::Class;
+use smallvec::SmallVec;
+
+use crate::op::{Call, Causal, Dtype, Layout, Schema, TensorInfo, Value};
+
+const FLOPS_PER_MULTIPLY_ADD: u128 = 2;
+const FLOPS_PER_COMPLEX_MULTIPLY_ADD: u128 = 8;
+
+/// A number of multiply-adds. It sticks at the largest value, which is then reported as an overflow.
+type Count = Saturating<u128>;
+
+fn count(size: i64) -> Count {
+    Saturating(u128::try_from(size).unwrap_or(0))
+}
+
+fn volume(shape: &[i64]) -> Count {
+    shape.iter().fold(count(1), |volume, &size| volume * count(size))
+}
+
+impl<'a> TensorInfo<'a> {
+    /// The shapes of a nested tensor's parts, or the one shape of any other.
+    fn parts(&self) -> impl Iterator<Item = &'a [i64]> + use<'a> {
+        let dims = if let Layout::Nested { dims } = self.layout { dims } else { self.shape.len() };
+        self.shape.chunks(dims.max(1)).chain((dims == 0).then_some(&[][..]))
+    }
+
+    /// The elements that take part in a product: of a sparse tensor, its non-zeros.
+    fn elements(&self) -> Count {
+        match self.layout {
+            Layout::Dense => volume(self.shape),
+            Layout::Sparse { stored, .. } => count(stored),
+            Layout::Nested { .. } => self.parts().map(volume).sum(),
+        }
+    }
+
+    /// The size of a dimension, counted from the end, where the last is 1.
+    fn size_from_end(&self, dim: usize) -> Option<Count> {
+        Some(count(self.shape[self.shape.len().checked_sub(dim)?]))
+    }
+}
+
+/// What a call cost, in multiply-adds or in FLOPs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cost<T = u128> {
+    pub work: T,
+    /// Forward work that a backward kernel does again.
+    pub rebuild: T,
+}
+
+/// A call, with the arguments that its formula names.
+struct Operands<'a> {
+    call: &'a Call<'a>,
+    positions: &'a [usize],
+    causal: Causal,
+}
+
+impl<'a> Operands<'a> {
+    fn value(&self, operand: usize) -> Option<&'a Value<'a>> {
+        self.call.arguments.get(*self.positions.get(operand)?)
+    }
+
+    fn tensor(&self, operand: usize) -> Option<TensorInfo<'a>> {
+        self.value(operand)?.tensor()
+    }
+
+    fn output(&self) -> Option<TensorInfo<'a>> {
+        self.call.results.first()?.tensor()
+    }
+
+    /// How many of the first two gradients a backward kernel was asked for.
+    fn gradients(&self) -> Count {
+        let asked = match self.call.ints("output_mask") {
+            Some(mask) => mask.iter().take(2).filter(|&&wanted| wanted != 0).count(),
+            None => self.call.results.iter().take(2).filter_map(Value::tensor).count(),
+        };
+        count(asked as i64)
+    }
+}
+
+/// Multiply-adds, or `None` for a form of the call that the formula does not cover.
+#[derive(Clone, Copy, Debug)]
+enum Price {
+    Work(fn(&Operands<'_>) -> Option<Count>),
+    WithRebuild(fn(&Operands<'_>) -> Option<Cost<Count>>),
+}
+
+/// One line of the formula table.
+#[derive(Debug)]
+struct Formula {
+    /// Separated by white space. A name with no namespace is in `aten`.
+    operators: &'static str,
+    /// Argument names, in the order that `price` reads them; `|` joins the names that one may have.
+    /// The first gives the dtype, and the last that is a named weight gives the row.
+    operands: &'static [&'static str],
+    price: Price,
+    /// The compute dtype, where it is not the first operand's.
+    dtype: Option<Dtype>,
+}
+
+/// A formula, with its operands' positions in one overload's schema.
+#[derive(Debug)]
+pub(crate) struct Bound {
+    formula: &'static Formula,
+    pub operands: SmallVec<[usize; 4]>,
+    /// What is added to the product. It names the row if no operand does.
+    pub bias: Option<usize>,
+    /// Whether cuDNN's setting for TF32 applies, and not cuBLAS's.
+    pub uses_cudnn: bool,
+}
+
+impl Bound {
+    fn new(formula: &'static Formula, schema: &Schema) -> Option<Self> {
+        let operands: SmallVec<_> =
+            formula.operands.iter().map(|names| schema.position(names)).collect::<Option<_>>()?;
+        let bias =
+            schema.position("bias|B|self").filter(|at| !operands.contains(at) && !schema.name.contains("attention"));
+        Some(Self {
+            formula,
+            operands,
+            bias,
+            uses_cudnn: ["conv", "cudnn_rnn"].iter().any(|word| schema.name.contains(word)),
+        })
+    }
+
+    pub fn dtype(&self, call: &Call<'_>) -> Dtype {
+        let first = || Some(call.arguments.get(*self.operands.first()?)?.tensors().next()?.dtype);
+        self.formula.dtype.or_else(first).unwrap_or(Dtype::Other)
+    }
+
+    pub fn price(&self, call: &Call<'_>, causal: Causal) -> Option<Cost> {
+        let operands = Operands { call, positions: &self.operands, causal };
+        let cost = match self.formula.price {
+            Price::Work(price) => Cost { work: price(&operands)?, rebuild: count(0) },
+            Price::WithRebuild(price) => price(&operands)?,
+        };
+        let complex = self.dtype(call) == Dtype::Complex;
+        let each = Saturating(if complex { FLOPS_PER_COMPLEX_MULTIPLY_ADD } else { FLOPS_PER_MULTIPLY_ADD });
+        Some(Cost { work: (cost.work * each).0, rebuild: (cost.rebuild * each).0 })
+    }
+}

@@ -1,0 +1,154 @@
+//! Recognises named weights in one count: as themselves, as views, and as casts and copies.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::lookalike::Lookalike;
+use super::names::{Identity, Names};
+use super::tree::{RowId, Tree};
+use crate::report::Parameters;
+use crate::sys::{Memory, TensorRef, WeakStorage};
+
+/// Where each weight's data is.
+#[derive(Debug)]
+pub(super) struct Storages {
+    memory: Vec<Option<Memory>>,
+    /// Several weights may share a storage, as cuDNN packs an RNN's. Sorted by offset.
+    by_storage: FxHashMap<usize, Vec<(u64, usize)>>,
+}
+
+fn memory_of(names: &Names, weight: usize) -> Option<Memory> {
+    if let Identity::Exact(tensor) = &names.weights[weight].0.identity { Some(tensor.memory()) } else { None }
+}
+
+impl Storages {
+    pub fn of(names: &Names) -> Self {
+        let memory: Vec<_> = (0..names.len()).map(|weight| memory_of(names, weight)).collect();
+        let mut by_storage = FxHashMap::<_, Vec<_>>::default();
+        for (weight, memory) in memory.iter().enumerate() {
+            if let Some(memory) = memory.filter(|memory| memory.storage != 0) {
+                by_storage.entry(memory.storage).or_default().push((memory.begin, weight));
+            }
+        }
+        by_storage.values_mut().for_each(|weights| weights.sort_unstable());
+        Self { memory, by_storage }
+    }
+
+    pub fn is_current(&self, names: &Names) -> bool {
+        self.memory.iter().enumerate().all(|(weight, memory)| *memory == memory_of(names, weight))
+    }
+
+    fn find(&self, names: &Names, tensor: &Memory) -> Option<usize> {
+        let weights = self.by_storage.get(&tensor.storage)?;
+        let (_, weight) = weights[weights.partition_point(|&(begin, _)| begin <= tensor.begin).checked_sub(1)?];
+        // The weight may have moved since the count began, and left this address to another tensor.
+        let now = memory_of(names, weight)?;
+        (now.storage == tensor.storage && tensor.begin < now.begin + now.bytes).then_some(weight)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Weights {
+    pub names: Arc<Names>,
+    storages: Arc<Storages>,
+    /// Storages that hold a copy of a weight, or that were found to look like one.
+    copies: FxHashMap<usize, (WeakStorage, usize)>,
+    prune_at: usize,
+    /// The row that each weight was first used in.
+    homes: Vec<Option<RowId>>,
+}
+
+impl Weights {
+    pub fn new(names: Arc<Names>) -> Self {
+        let (storages, homes) = (names.storages(), vec![None; names.len()]);
+        Self { names, storages, copies: FxHashMap::default(), prune_at: 64, homes }
+    }
+
+    fn known(&self, tensor: &Memory) -> Option<usize> {
+        let by_address = |address| self.names.by_address.get(&address).copied();
+        by_address(tensor.tensor)
+            .or_else(|| by_address(tensor.base))
+            .or_else(|| self.storages.find(&self.names, tensor))
+            .or_else(|| self.copies.get(&tensor.storage).map(|&(_, weight)| weight))
+    }
+
+    /// The index of the weight that `tensor` is, or is a view, a cast or a copy of.
+    pub fn find(&mut self, tensor: TensorRef<'_>) -> Option<usize> {
+        if self.names.len() == 0 {
+            return None;
+        }
+        let memory = tensor.memory();
+        let copied_earlier = || memory.requires_grad.then(|| self.names.by_address.get(&tensor.origin()).copied())?;
+        self.known(&memory).or_else(copied_earlier).or_else(|| self.find_lookalike(tensor))
+    }
+
+    fn find_lookalike(&mut self, tensor: TensorRef<'_>) -> Option<usize> {
+        if self.names.by_shape.is_empty() {
+            return None;
+        }
+        let base = tensor.base();
+        let candidates = self.names.by_shape.get(&base.size())?;
+        let seen = Lookalike::of(&base)?;
+        let resembles = |&weight: &usize| matches!(&self.names.weights[weight].0.identity, Identity::Like(like) if like.resembles(&seen));
+        let weight = candidates.iter().copied().find(resembles)?;
+        self.remember(tensor, weight);
+        Some(weight)
+    }
+
+    pub fn copied(&mut self, from: TensorRef<'_>, to: TensorRef<'_>) {
+        let weight = self.known(&from.memory());
+        if weight.is_none() && self.copies.is_empty() {
+            return;
+        }
+        let target = to.memory();
+        // A weight written into a corner of a larger buffer does not make the buffer a weight.
+        match weight.filter(|_| target.bytes == target.storage_bytes) {
+            Some(weight) => self.remember(to, weight),
+            None => drop(self.copies.remove(&target.storage)),
+        }
+    }
+
+    fn remember(&mut self, tensor: TensorRef<'_>, weight: usize) {
+        if self.copies.len() >= self.prune_at {
+            self.copies.retain(|_, (storage, _)| storage.is_alive());
+            self.prune_at = 2 * self.copies.len() + 64;
+        }
+        if let Some(storage) = tensor.weak_storage() {
+            self.copies.insert(tensor.memory().storage, (storage, weight));
+        }
+    }
+
+    /// Puts a weight's parameters in `row`, unless it has been used before. True if it had not.
+    pub fn use_in(&mut self, weight: usize, row: RowId) -> bool {
+        let is_first = self.homes[weight].is_none();
+        self.homes[weight].get_or_insert(row);
+        is_first
+    }
+
+    pub fn none_was_used(&self) -> bool {
+        self.homes.iter().all(Option::is_none)
+    }
+
+    /// The parameters of each row, by its index, without its children's.
+    pub fn parameters(&self, tree: &Tree) -> Vec<Parameters> {
+        // A bias that no counted operator saw goes where the weight beside it went.
+        let mut moved = vec![None; tree.len()];
+        for ((weight, owner), home) in self.names.weights.iter().zip(&self.homes) {
+            if weight.is_parameter && home.is_some() {
+                moved[owner.index()] = *home;
+            }
+        }
+        let mut rows = vec![Parameters::default(); tree.len()];
+        for (index, (weight, owner)) in self.names.weights.iter().enumerate() {
+            let unused = || weight.is_parameter.then(|| moved[owner.index()].unwrap_or(*owner));
+            let Some(row) = self.homes[index].or_else(unused) else { continue };
+            rows[row.index()] += match (&weight.identity, self.storages.memory[index]) {
+                (Identity::Like(like), _) => Parameters::of(like.shape.iter().product::<i64>() as u64, false),
+                (_, memory) => memory
+                    .map_or_else(Parameters::default, |memory| Parameters::of(memory.elements, memory.requires_grad)),
+            };
+        }
+        rows
+    }
+}

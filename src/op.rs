@@ -1,0 +1,294 @@
+//! What an observed operator is. Nothing here knows libtorch.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// When work ran, relative to the autograd engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Outside the autograd engine.
+    Forward,
+    /// Gradient work.
+    Backward,
+    /// Forward work done again during backward.
+    Recompute,
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Phase::Forward => "forward",
+            Phase::Backward => "backward",
+            Phase::Recompute => "recompute",
+        })
+    }
+}
+
+/// The number format that an operator computed in, named as hardware data sheets name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Dtype {
+    /// 64-bit floating point.
+    Fp64,
+    /// 32-bit floating point.
+    Fp32,
+    /// 32-bit operands on a CUDA device, where libtorch is allowed to round them for tensor cores.
+    Tf32,
+    /// IEEE half precision.
+    Fp16,
+    /// Brain floating point.
+    Bf16,
+    /// Any 8-bit floating point format.
+    Fp8,
+    /// 4-bit floating point.
+    Fp4,
+    /// 8-bit integers, quantized or plain.
+    Int8,
+    /// Wider integers.
+    Int,
+    /// Complex numbers of any width.
+    Complex,
+    /// Any other format.
+    #[serde(other)]
+    Other,
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// How a tensor's elements are stored, where that changes its cost.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Layout<'a> {
+    Dense,
+    /// `pattern` has the non-zeros per row and per column, when the other operand is sparse too.
+    Sparse {
+        stored: i64,
+        pattern: Option<(&'a [i64], &'a [i64])>,
+    },
+    /// The tensor's `shape` holds the shapes of its parts end to end, `dims` numbers each.
+    Nested {
+        dims: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct TensorInfo<'a> {
+    pub shape: &'a [i64],
+    pub dtype: Dtype,
+    pub layout: Layout<'a>,
+}
+
+/// An argument or a result. Booleans are integers.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Value<'a> {
+    None,
+    Int(i64),
+    Float(f64),
+    Ints(&'a [i64]),
+    Tensor(TensorInfo<'a>),
+    List(Vec<Value<'a>>),
+}
+
+impl<'a> Value<'a> {
+    pub fn tensor(&self) -> Option<TensorInfo<'a>> {
+        match self {
+            Value::Tensor(tensor) => Some(*tensor),
+            _ => None,
+        }
+    }
+
+    /// The tensor, or those of the list.
+    pub fn tensors(&self) -> impl Iterator<Item = TensorInfo<'a>> {
+        let values = if let Value::List(items) = self { items } else { std::slice::from_ref(self) };
+        values.iter().filter_map(Value::tensor)
+    }
+}
+
+/// The name and the argument names of one operator overload.
+#[derive(Clone, Debug)]
+pub(crate) struct Schema {
+    /// Such as `aten::mm`.
+    pub name: std::sync::Arc<str>,
+    /// Such as `out`; empty for the default.
+    pub overload: String,
+    pub arguments: Vec<String>,
+}
+
+impl Schema {
+    /// The position of the first of several names, joined by `|`, that this overload has.
+    pub fn position(&self, names: &str) -> Option<usize> {
+        names.split('|').find_map(|name| self.arguments.iter().position(|argument| argument == name))
+    }
+}
+
+/// One operator call that has run: its shapes and scalars, and none of its data.
+///
+/// Arguments go by the names in the operator's libtorch schema, such as `self` and `mat2` for `aten::mm`.
+#[derive(Clone, Copy, Debug)]
+pub struct Call<'a> {
+    pub(crate) schema: &'a Schema,
+    pub(crate) arguments: &'a [Value<'a>],
+    pub(crate) results: &'a [Value<'a>],
+}
+
+impl<'a> Call<'a> {
+    /// The operator's name without its overload, such as `aten::mm`.
+    pub fn operator(&self) -> &'a str {
+        &self.schema.name
+    }
+
+    /// The shape of the tensor argument of that name.
+    pub fn shape(&self, argument: &str) -> Option<&'a [i64]> {
+        self.value(argument)?.tensor().and_then(plain_shape)
+    }
+
+    /// The integer argument of that name. A boolean is 0 or 1.
+    pub fn int(&self, argument: &str) -> Option<i64> {
+        if let Value::Int(value) = self.value(argument)? { Some(*value) } else { None }
+    }
+
+    /// The floating-point argument of that name.
+    pub fn float(&self, argument: &str) -> Option<f64> {
+        if let Value::Float(value) = self.value(argument)? { Some(*value) } else { None }
+    }
+
+    /// The list of integers or booleans of that name.
+    pub fn ints(&self, argument: &str) -> Option<&'a [i64]> {
+        if let Value::Ints(values) = self.value(argument)? { Some(values) } else { None }
+    }
+
+    /// The shapes of the tensor arguments, in order.
+    pub fn input_shapes(&self) -> Vec<&'a [i64]> {
+        self.arguments.iter().flat_map(Value::tensors).filter_map(plain_shape).collect()
+    }
+
+    /// The shapes of the tensor results, in order.
+    pub fn output_shapes(&self) -> Vec<&'a [i64]> {
+        self.results.iter().flat_map(Value::tensors).filter_map(plain_shape).collect()
+    }
+
+    pub(crate) fn value(&self, names: &str) -> Option<&'a Value<'a>> {
+        self.arguments.get(self.schema.position(names)?)
+    }
+
+    pub(crate) fn flag(&self, argument: &str) -> bool {
+        self.int(argument).is_some_and(|value| value != 0)
+    }
+}
+
+/// A nested tensor has no single shape.
+fn plain_shape(tensor: TensorInfo<'_>) -> Option<&[i64]> {
+    (!matches!(tensor.layout, Layout::Nested { .. })).then_some(tensor.shape)
+}
+
+/// A place in the user's source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Location {
+    /// The file, as the compiler was given it.
+    pub file: &'static str,
+    /// The line, from 1.
+    pub line: u32,
+}
+
+impl Location {
+    #[track_caller]
+    pub(crate) fn caller() -> Self {
+        let caller = std::panic::Location::caller();
+        Self { file: caller.file(), line: caller.line() }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+/// FLOPs by phase. One multiply-add is 2 FLOPs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+#[non_exhaustive]
+pub struct Flops {
+    /// All that ran outside the autograd engine.
+    pub forward: u128,
+    /// Gradient work, as it really ran.
+    pub backward: u128,
+    /// Forward work done again during backward: checkpointed segments, and fused attention's scores.
+    pub recompute: u128,
+}
+
+impl Flops {
+    /// The three phases, in order.
+    pub const fn new(forward: u128, backward: u128, recompute: u128) -> Self {
+        Self { forward, backward, recompute }
+    }
+
+    /// `forward + backward`: what the model needs, with or without checkpointing. MFU uses this.
+    pub const fn model(&self) -> u128 {
+        self.forward.saturating_add(self.backward)
+    }
+
+    /// Model FLOPs and `recompute`: what the hardware ran. HFU uses this.
+    pub const fn executed(&self) -> u128 {
+        self.model().saturating_add(self.recompute)
+    }
+
+    pub(crate) fn by_phase(&self) -> [(Phase, u128); 3] {
+        [(Phase::Forward, self.forward), (Phase::Backward, self.backward), (Phase::Recompute, self.recompute)]
+    }
+
+    /// Sums saturate, so the largest value stands for all that are too large.
+    pub(crate) fn overflowed(&self) -> bool {
+        self.executed() == u128::MAX
+    }
+}
+
+/// Forward FLOPs alone.
+impl From<u128> for Flops {
+    fn from(forward: u128) -> Self {
+        Self::new(forward, 0, 0)
+    }
+}
+
+/// Saturates at `u128::MAX`.
+impl std::ops::Add for Flops {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            forward: self.forward.saturating_add(other.forward),
+            backward: self.backward.saturating_add(other.backward),
+            recompute: self.recompute.saturating_add(other.recompute),
+        }
+    }
+}
+
+impl std::ops::AddAssign for Flops {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl std::iter::Sum for Flops {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| sum + part)
+    }
+}
+
+/// How much of a causal attention's score matrix is charged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Causal {
+    /// The full square, as published MFU figures have it.
+    #[default]
+    Full,
+    /// Only the pairs that `is_causal` or a kernel's window leaves in. A mask tensor is not read.
+    Unmasked,
+}

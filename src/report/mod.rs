@@ -1,0 +1,155 @@
+//! A finished count, as plain data, and the ways to show, save and join it. Nothing here knows libtorch.
+
+mod diff;
+mod export;
+mod json;
+mod merge;
+mod parse_error;
+mod problem;
+mod row;
+mod step;
+mod stream;
+mod summary;
+mod table;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+pub use diff::{Change, Diff};
+pub use merge::MergeError;
+pub use parse_error::ParseError;
+pub use problem::{Problem, ProblemKind};
+pub(crate) use row::arrange;
+pub use row::{OperatorCost, Parameters, Row};
+use serde::{Deserialize, Serialize};
+pub use step::{Rates, Step};
+pub(crate) use step::{Timing, Totals};
+pub use summary::{RankSummary, Summary};
+pub use table::{Style, Table, Unit};
+
+use crate::op::{Causal, Dtype, Flops};
+use crate::util::natural_order;
+
+/// The most levels that a path may have.
+pub(crate) const MAX_DEPTH: usize = 512;
+
+/// The most problems of one kind that a report keeps, so that a merge of many steps stays small.
+const MAX_PROBLEMS_OF_A_KIND: usize = 8;
+
+/// Calls of a heavy operator that has no formula. Their work is missing from the totals.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Uncounted {
+    pub(crate) operator: Arc<str>,
+    pub(crate) module: Arc<str>,
+    pub(crate) calls: u64,
+}
+
+impl Uncounted {
+    /// Such as `aten::_fft_r2c`.
+    pub fn operator(&self) -> &str {
+        &self.operator
+    }
+
+    /// The path of the row that ran it.
+    pub fn module(&self) -> &str {
+        &self.module
+    }
+
+    /// In all phases.
+    pub fn calls(&self) -> u64 {
+        self.calls
+    }
+}
+
+/// What each module cost. `Display` gives the default [`table`](Self::table).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// Depth first, from the root.
+    rows: Vec<Row>,
+    uncounted: Vec<Uncounted>,
+    problems: Vec<Problem>,
+    causal: Causal,
+    is_dry_run: bool,
+}
+
+impl Report {
+    pub(crate) fn new(rows: Vec<Row>, mut uncounted: Vec<Uncounted>, causal: Causal, is_dry_run: bool) -> Self {
+        uncounted.sort_by(|a, b| natural_order(&a.module, &b.module).then_with(|| a.operator.cmp(&b.operator)));
+        Self { rows, uncounted, problems: Vec::new(), causal, is_dry_run }
+    }
+
+    pub(crate) fn add_problem(&mut self, problem: Problem) {
+        let kind = problem.kind();
+        if let Err(position) = self.problems.binary_search(&problem) {
+            self.problems.insert(position, problem);
+        }
+        let mut seen = 0;
+        self.problems.retain(|problem| {
+            seen += usize::from(problem.kind() == kind);
+            problem.kind() != kind || seen <= MAX_PROBLEMS_OF_A_KIND
+        });
+    }
+
+    /// The whole count: the root's figures.
+    pub fn total(&self) -> Flops {
+        self.rows[0].flops()
+    }
+
+    /// The row with that dotted path. The root's is `""`.
+    pub fn get(&self, path: &str) -> Option<&Row> {
+        self.rows.iter().find(|row| row.path() == path)
+    }
+
+    /// Every row, each followed by all that is under it. Siblings are in the order in which they first ran.
+    pub fn rows(&self) -> &[Row] {
+        &self.rows
+    }
+
+    /// Heavy work that is missing from the totals.
+    pub fn uncounted(&self) -> &[Uncounted] {
+        &self.uncounted
+    }
+
+    /// What is worth knowing before the figures are used.
+    pub fn problems(&self) -> &[Problem] {
+        &self.problems
+    }
+
+    /// How causal attention was charged.
+    pub fn causal(&self) -> Causal {
+        self.causal
+    }
+
+    /// Whether the count was made on shapes alone, in a [`dry_run`](crate::dry_run).
+    pub fn is_dry_run(&self) -> bool {
+        self.is_dry_run
+    }
+
+    /// The total, by compute dtype.
+    pub fn by_dtype(&self) -> BTreeMap<Dtype, Flops> {
+        let mut sums = BTreeMap::<_, Flops>::new();
+        for operator in self.rows.iter().flat_map(Row::operators) {
+            *sums.entry(operator.dtype).or_default() += operator.flops;
+        }
+        sums
+    }
+
+    /// The table, with options.
+    pub fn table(&self) -> Table<'_> {
+        Table::new(self)
+    }
+
+    /// Sentences that say what the figures mean.
+    fn convention(&self) -> String {
+        let causal = if self.causal == Causal::Unmasked { " Causal attention: unmasked part only." } else { "" };
+        let dry_run = if self.is_dry_run { " Dry run, on shapes alone." } else { "" };
+        format!("1 multiply-add = 2 FLOPs. Matmul, convolution, attention and RNN work only.{causal}{dry_run}")
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.table().fmt(f)
+    }
+}

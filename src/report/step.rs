@@ -1,0 +1,229 @@
+//! One timed step, and the rates of one or many.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::Report;
+use crate::op::Flops;
+use crate::util::{printable, with_prefix};
+
+/// The fields that a line of a log has beside its report's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct Timing {
+    pub step: u64,
+    pub rank: u32,
+    pub world_size: Option<u32>,
+    pub seconds: f64,
+    pub tokens: Option<u64>,
+    pub samples: Option<u64>,
+    pub mfu: Option<f64>,
+    pub hfu: Option<f64>,
+    pub peak: Option<String>,
+    pub warmup: bool,
+}
+
+/// Sums over steps. They are integers, so that their order makes no difference.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Totals {
+    pub steps: u64,
+    flops: Flops,
+    picoseconds: u128,
+    tokens: Partial,
+    samples: Partial,
+    /// How long the model FLOPs and the executed FLOPs would take at the peak.
+    model_picoseconds: Partial,
+    executed_picoseconds: Partial,
+}
+
+/// A sum that is unknown if any of its terms is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Partial {
+    sum: u128,
+    has_gaps: bool,
+}
+
+impl Partial {
+    fn add(&mut self, term: Option<u128>) {
+        self.sum = self.sum.saturating_add(term.unwrap_or(0));
+        self.has_gaps |= term.is_none();
+    }
+
+    fn get(self) -> Option<f64> {
+        (!self.has_gaps).then_some(self.sum as f64)
+    }
+}
+
+impl Totals {
+    pub fn add(&mut self, timing: &Timing, flops: Flops) {
+        let picoseconds = |fraction: f64| (fraction * timing.seconds * 1e12).round() as u128;
+        self.steps += 1;
+        self.flops += flops;
+        self.picoseconds = self.picoseconds.saturating_add(picoseconds(1.));
+        self.tokens.add(timing.tokens.map(u128::from));
+        self.samples.add(timing.samples.map(u128::from));
+        self.model_picoseconds.add(timing.mfu.map(picoseconds));
+        self.executed_picoseconds.add(timing.hfu.map(picoseconds));
+    }
+
+    pub fn seconds_per_step(&self) -> f64 {
+        self.picoseconds as f64 / 1e12 / self.steps as f64
+    }
+
+    /// The rates of devices that step together, and so all wait for the slowest.
+    pub fn rates(devices: &[Totals]) -> Option<Rates> {
+        let seconds = devices.iter().map(Self::seconds_per_step).fold(0., f64::max);
+        if seconds == 0. || devices.iter().any(|device| device.steps == 0) {
+            return None;
+        }
+        let per_step = |of: fn(&Totals) -> Option<f64>| {
+            devices.iter().map(|device| Some(of(device)? / device.steps as f64)).sum::<Option<f64>>()
+        };
+        let share_of_time = |picoseconds: f64| picoseconds / 1e12 / seconds / devices.len() as f64;
+        let model = per_step(|device| Some(device.flops.model() as f64))?;
+        let (tokens, samples) = (per_step(|device| device.tokens.get()), per_step(|device| device.samples.get()));
+        Some(Rates {
+            seconds_per_step: seconds,
+            flops_per_second: model / seconds,
+            executed_flops_per_second: per_step(|device| Some(device.flops.executed() as f64))? / seconds,
+            tokens_per_second: tokens.map(|tokens| tokens / seconds),
+            samples_per_second: samples.map(|samples| samples / seconds),
+            flops_per_token: tokens.filter(|&tokens| tokens > 0.).map(|tokens| model / tokens),
+            flops_per_sample: samples.filter(|&samples| samples > 0.).map(|samples| model / samples),
+            mfu: per_step(|device| device.model_picoseconds.get()).map(share_of_time),
+            hfu: per_step(|device| device.executed_picoseconds.get()).map(share_of_time),
+        })
+    }
+}
+
+/// Throughput and utilisation. A figure is `None` when any step lacked what it needs.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Rates {
+    /// The mean. For a job, that of its slowest rank.
+    pub seconds_per_step: f64,
+    /// Model FLOPs.
+    pub flops_per_second: f64,
+    /// With recompute.
+    pub executed_flops_per_second: f64,
+    /// Needs each step's tokens.
+    pub tokens_per_second: Option<f64>,
+    /// Needs each step's samples.
+    pub samples_per_second: Option<f64>,
+    /// Model FLOPs.
+    pub flops_per_token: Option<f64>,
+    /// Model FLOPs.
+    pub flops_per_sample: Option<f64>,
+    /// Model FLOPs over what the peak allows, as a fraction.
+    pub mfu: Option<f64>,
+    /// Executed FLOPs over what the peak allows, as a fraction.
+    pub hfu: Option<f64>,
+}
+
+impl Rates {
+    /// The figures that are known, under their field names.
+    pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, f64)> {
+        [
+            ("seconds_per_step", Some(self.seconds_per_step)),
+            ("flops_per_second", Some(self.flops_per_second)),
+            ("executed_flops_per_second", Some(self.executed_flops_per_second)),
+            ("tokens_per_second", self.tokens_per_second),
+            ("samples_per_second", self.samples_per_second),
+            ("flops_per_token", self.flops_per_token),
+            ("flops_per_sample", self.flops_per_sample),
+            ("mfu", self.mfu),
+            ("hfu", self.hfu),
+        ]
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?)))
+    }
+}
+
+impl fmt::Display for Rates {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.1} ms/step  {}", self.seconds_per_step * 1e3, with_prefix(self.flops_per_second, "FLOP/s"))?;
+        match (self.flops_per_token, self.flops_per_sample) {
+            (Some(flops), _) => write!(f, "  {}", with_prefix(flops, "FLOP/token"))?,
+            (None, Some(flops)) => write!(f, "  {}", with_prefix(flops, "FLOP/sample"))?,
+            (None, None) => {}
+        }
+        self.mfu
+            .zip(self.hfu)
+            .map_or(Ok(()), |(mfu, hfu)| write!(f, "  MFU {:.1}%  HFU {:.1}%", mfu * 100., hfu * 100.))
+    }
+}
+
+/// One counted and timed step of a [`Meter`](crate::Meter). `Display` gives one line.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub(crate) timing: Timing,
+    pub(crate) report: Report,
+}
+
+impl Step {
+    /// The step's number, from 0.
+    pub fn number(&self) -> u64 {
+        self.timing.step
+    }
+
+    /// The rank that ran it.
+    pub fn rank(&self) -> u32 {
+        self.timing.rank
+    }
+
+    /// From the start of the step until its device was idle.
+    pub fn seconds(&self) -> f64 {
+        self.timing.seconds
+    }
+
+    /// Model FLOPs over what the peak allows, as a fraction. With no peak there is none.
+    pub fn mfu(&self) -> Option<f64> {
+        self.timing.mfu
+    }
+
+    /// As [`mfu`](Self::mfu), with recompute.
+    pub fn hfu(&self) -> Option<f64> {
+        self.timing.hfu
+    }
+
+    /// Whether it is left out of windows and summaries' rates.
+    pub fn is_warmup(&self) -> bool {
+        self.timing.warmup
+    }
+
+    /// This step's rates. `None` if the clock did not move.
+    pub fn rates(&self) -> Option<Rates> {
+        let mut totals = Totals::default();
+        totals.add(&self.timing, self.report.total());
+        Totals::rates(&[totals]).map(|rates| Rates { mfu: self.mfu(), hfu: self.hfu(), ..rates })
+    }
+
+    /// What each module cost.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// The line that a log gets: the report, with `step`, `rank`, `seconds`, `mfu` and `hfu` beside its fields.
+    pub fn to_json(&self) -> String {
+        self.report.to_json_with(&self.timing)
+    }
+
+    pub(crate) fn to_json_at_depth(&self, depth: usize) -> String {
+        self.report.to_depth(depth).to_json_with(&self.timing)
+    }
+
+    /// [`Report::to_pairs`], after the step's [`Rates`] under `rates/`.
+    pub fn to_pairs(&self, depth: usize) -> Vec<(String, f64)> {
+        let rates = self.rates();
+        let rates = rates.iter().flat_map(Rates::named).map(|(name, value)| (format!("rates/{name}"), value));
+        rates.chain(self.report.to_pairs(depth)).collect()
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "step {}", self.number())?;
+        self.rates().iter().try_for_each(|rates| write!(f, "  {rates}"))?;
+        self.mfu().and(self.timing.peak.as_deref()).map_or(Ok(()), |peak| write!(f, "  (peak {})", printable(peak)))
+    }
+}

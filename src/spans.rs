@@ -1,0 +1,122 @@
+//! Connects to `tracing`: spans become scopes, and reports become events.
+
+use std::cell::RefCell;
+use std::fmt;
+
+use tracing::field::{Field, Visit};
+use tracing::span::{Attributes, Id};
+use tracing::{Metadata, Subscriber};
+use tracing_subscriber::layer::{Context, Layer};
+use tracing_subscriber::registry::LookupSpan;
+
+use crate::op::Location;
+use crate::report::Timing;
+use crate::{Report, Scope};
+
+/// A `tracing-subscriber` layer that opens a [`scope`](crate::scope) while a chosen span is entered, so that
+/// `#[instrument]` names modules.
+///
+/// The scope has the span's name, or the value of its `module` field if it has one. The layer filters nothing,
+/// so other layers see what they would see without it.
+///
+/// ```
+/// use tracing_subscriber::prelude::*;
+///
+/// let layer = tch_flops::ScopeLayer::new(|span| span.target().starts_with("my_model"));
+/// let _default = tracing::subscriber::set_default(tracing_subscriber::registry().with(layer));
+/// ```
+pub struct ScopeLayer {
+    is_chosen: Box<dyn Fn(&Metadata<'_>) -> bool + Send + Sync>,
+}
+
+impl ScopeLayer {
+    /// Turns the spans for which `is_chosen` is true into scopes.
+    pub fn new(is_chosen: impl Fn(&Metadata<'_>) -> bool + Send + Sync + 'static) -> Self {
+        Self { is_chosen: Box::new(is_chosen) }
+    }
+
+    fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+impl fmt::Debug for ScopeLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ScopeLayer").finish_non_exhaustive()
+    }
+}
+
+/// Kept with a chosen span, by the first layer that chose it.
+struct ScopeName {
+    name: String,
+    layer: usize,
+}
+
+impl Visit for ScopeName {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.record_debug(field, &format_args!("{value}"));
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        if field.name() == "module" {
+            self.name = format!("{value:?}");
+        }
+    }
+}
+
+thread_local! {
+    static ENTERED: RefCell<Vec<(usize, Id, Scope)>> = const { RefCell::new(Vec::new()) };
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for ScopeLayer {
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        let Some(span) = context.span(id).filter(|_| (self.is_chosen)(attributes.metadata())) else { return };
+        let mut name = ScopeName { name: span.name().into(), layer: self.id() };
+        attributes.record(&mut name);
+        let mut extensions = span.extensions_mut();
+        if extensions.get_mut::<ScopeName>().is_none() {
+            extensions.insert(name);
+        }
+    }
+
+    fn on_enter(&self, id: &Id, context: Context<'_, S>) {
+        let Some(span) = context.span(id) else { return };
+        if let Some(chosen) = span.extensions().get::<ScopeName>().filter(|chosen| chosen.layer == self.id()) {
+            let at = Location {
+                file: span.metadata().file().unwrap_or("a span"),
+                line: span.metadata().line().unwrap_or(0),
+            };
+            let _ = ENTERED
+                .try_with(|entered| entered.borrow_mut().push((self.id(), id.clone(), Scope::open(&chosen.name, at))));
+        }
+    }
+
+    fn on_exit(&self, id: &Id, _: Context<'_, S>) {
+        let _ = ENTERED.try_with(|entered| {
+            let mut entered = entered.borrow_mut();
+            entered
+                .iter()
+                .rposition(|(layer, span, _)| (*layer, span) == (self.id(), id))
+                .map(|position| entered.remove(position))
+        });
+    }
+}
+
+/// The one event of a finished report.
+pub(crate) fn announce(report: &Report, timing: Option<&Timing>) {
+    tracing::info!(
+        target: "tch_flops",
+        forward = report.total().forward,
+        backward = report.total().backward,
+        recompute = report.total().recompute,
+        uncounted = report.uncounted().len(),
+        problems = report.problems().len(),
+        dry_run = report.is_dry_run(),
+        step = timing.map(|timing| timing.step),
+        rank = timing.map(|timing| timing.rank),
+        seconds = timing.map(|timing| timing.seconds),
+        mfu = timing.and_then(|timing| timing.mfu),
+        hfu = timing.and_then(|timing| timing.hfu),
+        "counted FLOPs"
+    );
+}

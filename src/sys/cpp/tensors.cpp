@@ -1,0 +1,116 @@
+// What tch does not expose of a tensor: its memory, its version, and weak references.
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "boundary.h"
+#include "versions.h"
+
+namespace tch_flops {
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() ? tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl()
+                                                  : nullptr;
+}
+
+namespace {
+
+const at::Tensor& base_of(const at::Tensor& tensor) {
+  auto* meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  if (!meta || !meta->is_view_) return tensor;
+  auto* view = static_cast<torch::autograd::DifferentiableViewMeta*>(meta);
+  return view->has_bw_view() ? view->get_backward_view().base_ : tensor;
+}
+
+// Read from the base, since asking a view may rebuild its node.
+const NodePtr* node_of(const at::Tensor& tensor) {
+  auto* meta = static_cast<torch::autograd::AutogradMeta*>(base_of(tensor).unsafeGetTensorImpl()->autograd_meta());
+  return meta && meta->grad_fn_ ? &meta->grad_fn_ : nullptr;
+}
+
+Memory memory_of(const at::Tensor& tensor) {
+  Memory memory;
+  if (!tensor.defined() || tensor.is_nested()) return memory;
+  memory.tensor = tensor.unsafeGetTensorImpl();
+  memory.base = base_of(tensor).unsafeGetTensorImpl();
+  memory.elements = tensor.numel();
+  memory.requires_grad = tensor.requires_grad();
+  memory.storage = storage_of(tensor);
+  if (memory.storage) {
+    memory.begin = tensor.storage_offset() * tensor.itemsize();
+    memory.bytes = memory.elements * tensor.itemsize();
+    memory.storage_bytes = memory.storage->nbytes();
+  }
+  return memory;
+}
+
+bool only_moves_data(const torch::autograd::Node& node) {
+  auto name = node.name();
+  for (const char* mover : {"ToCopyB", "CloneB", "TB", "TransposeB", "PermuteB", "ViewB", "UnsafeViewB", "ReshapeAliasB",
+                            "SliceB", "SelectB", "ExpandB", "SqueezeB", "UnsqueezeB", "AliasB"}) {
+    if (name.rfind(mover, 0) == 0) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+extern "C" {
+
+Memory tf_memory(const at::Tensor* tensor) noexcept { return memory_of(*tensor); }
+
+Slice<int64_t> tf_shape(const at::Tensor* tensor) noexcept {
+  if (!tensor->defined() || tensor->is_nested()) return {};
+  return {tensor->sizes().data(), tensor->sizes().size()};
+}
+
+// The leaf that a tensor is a cast or a copy of, by its autograd history, or null.
+const c10::TensorImpl* tf_origin(const at::Tensor* tensor) noexcept {
+  const auto* first = node_of(*tensor);
+  c10::SmallVector<torch::autograd::Node*, 8> chain;
+  auto* node = first ? first->get() : nullptr;
+  for (; node && node->num_outputs() == 1 && chain.size() < 8; node = node->next_edge(0).function.get()) {
+    chain.push_back(node);
+  }
+  if (!node || node->num_outputs() != 0) return nullptr;
+  auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node);
+  bool moved = leaf && std::all_of(chain.begin(), chain.end(), [](auto* link) { return only_moves_data(*link); });
+  return moved ? leaf->variable.unsafeGetTensorImpl() : nullptr;
+}
+
+// The tensor that a view was taken from, or the tensor itself.
+const at::Tensor* tf_base(const at::Tensor* tensor) noexcept { return &base_of(*tensor); }
+
+// Shares the data and the version counter, and has no autograd history.
+at::Tensor* tf_bare(const at::Tensor* tensor) noexcept {
+  return tensor->defined() ? new at::Tensor(tensor->tensor_data()) : new at::Tensor;
+}
+
+WeakTensor* tf_weak_tensor(const at::Tensor* tensor) noexcept { return new WeakTensor(tensor->getIntrusivePtr()); }
+Memory tf_weak_tensor_memory(const WeakTensor* weak) noexcept { return memory_of(at::Tensor(weak->lock())); }
+void tf_weak_tensor_free(WeakTensor* weak) noexcept { delete weak; }
+
+WeakStorage* tf_weak_storage(const at::Tensor* tensor) noexcept {
+  return storage_of(*tensor) ? new WeakStorage(tensor->storage().getWeakStorageImpl()) : nullptr;
+}
+bool tf_weak_storage_alive(const WeakStorage* weak) noexcept { return !weak->expired(); }
+void tf_weak_storage_free(WeakStorage* weak) noexcept { delete weak; }
+
+WeakNode* tf_weak_node(const at::Tensor* tensor) noexcept {
+  const auto* node = node_of(*tensor);
+  return node ? new WeakNode(*node) : nullptr;
+}
+bool tf_weak_node_alive(const WeakNode* weak) noexcept { return !weak->expired(); }
+void tf_weak_node_free(WeakNode* weak) noexcept { delete weak; }
+
+c10::VariableVersion* tf_version(const at::Tensor* tensor) noexcept {
+  const auto& counter = tensor->unsafeGetTensorImpl()->version_counter();
+  return tensor->defined() && !tensor->is_inference() ? new c10::VariableVersion(counter) : nullptr;
+}
+uint32_t tf_version_now(const c10::VariableVersion* counter) noexcept { return counter->current_version(); }
+void tf_version_free(c10::VariableVersion* counter) noexcept { delete counter; }
+
+}  // extern "C"
+}  // namespace tch_flops
