@@ -1,0 +1,59 @@
+//! The models that the examples, tests and benchmarks share.
+#![allow(dead_code, reason = "each program uses a part")]
+
+pub mod gpt;
+pub mod llama;
+
+use tch::Tensor;
+use tch_flops::{Checkpoint, checkpoint};
+
+/// A block that is checkpointed or not.
+#[derive(Debug)]
+pub enum Layer<M> {
+    Plain(M),
+    Checkpointed(Checkpoint<M>),
+}
+
+impl<M: Send + 'static> Layer<M> {
+    pub fn new(block: M, checkpointed: bool) -> Self {
+        if checkpointed { Self::Checkpointed(checkpoint(block)) } else { Self::Plain(block) }
+    }
+
+    pub fn run(&self, inputs: &[&Tensor], forward: fn(&M, &[&Tensor]) -> Tensor) -> Tensor {
+        match self {
+            Self::Plain(block) => forward(block, inputs),
+            Self::Checkpointed(block) => {
+                block.run(inputs, move |block, inputs| vec![forward(block, &Vec::from_iter(inputs))]).remove(0)
+            }
+        }
+    }
+}
+
+/// The mean cross-entropy of [batch, tokens, vocabulary] logits.
+pub fn loss(logits: &Tensor, targets: &Tensor) -> Tensor {
+    logits.flatten(0, 1).cross_entropy_for_logits(&targets.flatten(0, 1))
+}
+
+/// Fused attention over [batch, heads, tokens, size], where k and v may have fewer heads.
+///
+/// tch gained an argument for grouped queries after 0.17. This is written to build on both sides of that.
+pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, dropout: f64, causal: bool) -> Tensor {
+    Tensor::scaled_dot_product_attention.attend([q, k, v], dropout, causal)
+}
+
+trait Attend<const TAKES_GROUPS: bool> {
+    fn attend(self, qkv: [&Tensor; 3], dropout: f64, causal: bool) -> Tensor;
+}
+
+impl<F: Fn(&Tensor, &Tensor, &Tensor, Option<Tensor>, f64, bool, Option<f64>, bool) -> Tensor> Attend<true> for F {
+    fn attend(self, [q, k, v]: [&Tensor; 3], dropout: f64, causal: bool) -> Tensor {
+        self(q, k, v, None, dropout, causal, None, q.size()[1] != k.size()[1])
+    }
+}
+
+impl<F: Fn(&Tensor, &Tensor, &Tensor, Option<Tensor>, f64, bool, Option<f64>) -> Tensor> Attend<false> for F {
+    fn attend(self, [q, k, v]: [&Tensor; 3], dropout: f64, causal: bool) -> Tensor {
+        let repeated = |x: &Tensor| x.repeat_interleave_self_int(q.size()[1] / x.size()[1], 1, None);
+        self(q, &repeated(k), &repeated(v), None, dropout, causal, None)
+    }
+}
