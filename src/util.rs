@@ -53,8 +53,10 @@ pub(crate) fn with_prefix(value: f64, unit: &str) -> String {
 
 /// A libtorch message without its C++ stack dump.
 pub(crate) fn without_stack(message: &str) -> &str {
-    let end =
-        ["\nException raised from", "\\nException raised from"].iter().filter_map(|mark| message.find(mark)).min();
+    let end = ["\nException raised from", "\\nException raised from", "\nframe #0", "\\nframe #0"]
+        .iter()
+        .filter_map(|mark| message.find(mark))
+        .min();
     message[..end.unwrap_or(message.len())].trim()
 }
 

@@ -2,7 +2,7 @@
 
 use crate::hierarchy::OpenScopes;
 use crate::op::Location;
-use crate::util::printable;
+use crate::util::{counted, printable};
 
 const SAME_WORK: &str =
     "make it do the same work each time: pass what changes as an input, and keep no state in the module";
@@ -18,7 +18,7 @@ pub(super) enum Failure {
     ReadChanged(Vec<i64>),
     #[error("saved a tensor for backward, {0}, that was then changed in place; {CHANGE_LATER}")]
     SavedChanged(String),
-    #[error("saved {first} tensors for backward the first time and {again} the second; {SAME_WORK}")]
+    #[error("saved {} for backward the first time and {again} the second; {SAME_WORK}", counted(*first as u64, "tensor"))]
     OtherCount { first: usize, again: usize },
     #[error("saved {first} for backward the first time and {again} in its place the second; {SAME_WORK}")]
     OtherTensor { first: String, again: String },

@@ -5,12 +5,12 @@ use std::ops::Range;
 use super::{Place, RowId, Spot, Tree};
 use crate::sys::{NodeId, WeakNode};
 
-/// A step shorter than this never pays for weak references to its nodes.
+/// The first stretches are never dropped, so a step shorter than this never pays for weak references to its nodes.
 const ALWAYS_KEPT: usize = 2048;
-/// A timeline is pruned when it grows by this much.
-const PRUNE_STEP: usize = 4096;
-/// How many stretches that cannot be watched are kept after one that is alive.
-const KEPT_NEIGHBOURS: usize = 64;
+/// Of the stretches that have no node to watch, this many of the latest are kept.
+const RECENT: usize = 2048;
+/// So are those within this many nodes of a graph that is alive.
+const NEARBY: u64 = 256;
 
 /// What backward needs to know of a forward operator.
 #[derive(Clone, Debug)]
@@ -35,42 +35,53 @@ struct Stretch {
     nodes: Range<u64>,
     placed: Placed,
     is_group: bool,
-    /// Tells when the graph is gone.
-    witness: Option<WeakNode>,
 }
 
+/// Dead graphs are forgotten, so that one count can cover any number of steps.
 #[derive(Debug, Default)]
 struct Timeline {
     thread: u64,
     /// Nodes below this have been given to a stretch, or to none.
     seen: u64,
-    stretches: Vec<Stretch>,
-    after_pruning: usize,
+    unwatched: Vec<Stretch>,
+    watched: Vec<(Stretch, WeakNode)>,
+    /// The lengths of those two after they were last pruned.
+    pruned_to: (usize, usize),
+}
+
+/// The first stretch that does not end before `node`.
+fn first_from<T>(items: &[T], node: u64, stretch: fn(&T) -> &Stretch) -> Option<&Stretch> {
+    items.get(items.partition_point(|item| stretch(item).nodes.end <= node)).map(stretch)
 }
 
 impl Timeline {
     fn push(&mut self, stretch: Stretch) {
         self.seen = stretch.nodes.end;
-        self.stretches.push(stretch);
-        if self.stretches.len() >= 2 * self.after_pruning.max(ALWAYS_KEPT) + PRUNE_STEP {
-            self.prune();
+        self.unwatched.push(stretch);
+        if self.unwatched.len() < 2 * self.pruned_to.0.max(ALWAYS_KEPT + RECENT) {
+            return;
         }
+        self.forget_dead_graphs();
+        let (old, mut index) = (ALWAYS_KEPT..self.unwatched.len() - RECENT, 0..);
+        self.unwatched.retain(|Stretch { nodes, .. }| {
+            let next_alive = || first_from(&self.watched, nodes.start.saturating_sub(NEARBY), |(stretch, _)| stretch);
+            !index.next().is_some_and(|index| old.contains(&index))
+                || next_alive().is_some_and(|alive| alive.nodes.start < nodes.end + NEARBY)
+        });
+        self.pruned_to.0 = self.unwatched.len();
     }
 
-    /// Drops the stretches of graphs that are gone, so that one count can cover any number of steps.
-    fn prune(&mut self) {
-        let recent = self.stretches.len() - PRUNE_STEP / 2;
-        let (mut index, mut neighbours) = (0, 0usize);
-        self.stretches.retain(|stretch| {
-            index += 1;
-            if let Some(witness) = &stretch.witness {
-                neighbours = if witness.is_alive() { KEPT_NEIGHBOURS } else { 0 };
-                return neighbours > 0;
-            }
-            neighbours = neighbours.saturating_sub(1);
-            index <= ALWAYS_KEPT || index > recent || neighbours > 0
-        });
-        self.after_pruning = self.stretches.len();
+    fn watch(&mut self, stretch: Stretch, node: WeakNode) {
+        self.seen = stretch.nodes.end;
+        if self.watched.len() > 2 * self.pruned_to.1 {
+            self.forget_dead_graphs();
+        }
+        self.watched.push((stretch, node));
+    }
+
+    fn forget_dead_graphs(&mut self) {
+        self.watched.retain(|(_, node)| node.is_alive());
+        self.pruned_to.1 = self.watched.len();
     }
 }
 
@@ -107,7 +118,7 @@ impl Timelines {
         let timeline = &mut self.threads[0];
         let nodes = std::mem::replace(&mut timeline.seen, now.number)..now.number;
         if let Some(spot) = spot {
-            timeline.push(Stretch { nodes, placed: Placed { spot, causal: None }, is_group: false, witness: None });
+            timeline.push(Stretch { nodes, placed: Placed { spot, causal: None }, is_group: false });
         }
     }
 
@@ -119,8 +130,11 @@ impl Timelines {
         last_node: impl FnOnce() -> Option<WeakNode>,
     ) {
         let timeline = self.of(thread);
-        let witness = (timeline.stretches.len() >= ALWAYS_KEPT).then(last_node).flatten();
-        timeline.push(Stretch { nodes: nodes.start.max(timeline.seen)..nodes.end, placed, is_group: false, witness });
+        let stretch = Stretch { nodes: nodes.start.max(timeline.seen)..nodes.end, placed, is_group: false };
+        match (timeline.unwatched.len() >= ALWAYS_KEPT).then(last_node).flatten() {
+            Some(node) => timeline.watch(stretch, node),
+            None => timeline.push(stretch),
+        }
     }
 
     /// One node stands for many operators, so its backward goes to the row above them all, as a guess.
@@ -130,14 +144,9 @@ impl Timelines {
         let guess = |row: RowId| Spot::Known(Place::inferred(row));
         if node.number >= timeline.seen {
             let placed = Placed { spot: row.map_or(placed.spot, guess), causal: None };
-            return timeline.push(Stretch {
-                nodes: node.number..node.number + 1,
-                placed,
-                is_group: true,
-                witness: None,
-            });
+            return timeline.push(Stretch { nodes: node.number..node.number + 1, placed, is_group: true });
         }
-        let group = timeline.stretches.last_mut().filter(|last| last.is_group && last.nodes.start == node.number);
+        let group = timeline.unwatched.last_mut().filter(|last| last.is_group && last.nodes.start == node.number);
         if let (Some(group), Some(row)) = (group, row) {
             group.placed.spot = match group.placed.spot {
                 Spot::Known(place) => guess(rows.common_ancestor(place.row, row)),
@@ -150,9 +159,10 @@ impl Timelines {
         let Some(timeline) = self.threads.iter().find(|timeline| timeline.thread == node.thread) else {
             return Found::NotCounted;
         };
-        let next = timeline.stretches.partition_point(|stretch| stretch.nodes.end <= node.number);
-        match timeline.stretches.get(next) {
-            Some(stretch) if stretch.nodes.start <= node.number => Found::At(stretch.placed.clone()),
+        let unwatched = first_from(&timeline.unwatched, node.number, |stretch| stretch);
+        let watched = first_from(&timeline.watched, node.number, |(stretch, _)| stretch);
+        match unwatched.into_iter().chain(watched).find(|stretch| stretch.nodes.start <= node.number) {
+            Some(stretch) => Found::At(stretch.placed.clone()),
             _ if node.thread != self.start.thread || node.number < self.start.number => Found::NotCounted,
             _ if node.number >= timeline.seen => Found::Recent,
             _ => Found::Unscoped,

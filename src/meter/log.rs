@@ -10,7 +10,7 @@ use super::Rank;
 use crate::{Error, Report};
 
 /// How every line of ours begins.
-const OPENING: &[u8] = b"{\"format_version\":";
+const OPENING: &[u8] = b"{\"format_version\":1,\"step\":";
 
 #[derive(Debug)]
 pub(super) struct Log {

@@ -200,7 +200,9 @@ fn explain(error: &TchError, inputs: &[Input]) -> String {
     match () {
         () if cause.contains("Method 'forward' is not defined") => format::weights_only(),
         () if cause.contains("Declaration: forward") => {
-            format!("the inputs do not fit `forward`: {cause}; give one input for each tensor argument")
+            let (fact, rest) = cause.split_once(". Declaration: forward(").unwrap_or((&cause, ""));
+            let arguments = rest.split_once(" self").map_or("", |(_, arguments)| arguments.trim_start_matches(", "));
+            format!("the inputs do not fit forward({arguments}: {fact}; give one input for each tensor argument")
         }
         () if cause.contains("allocate memory") => {
             format!("there is not enough memory for {shapes}; use a dry run, which needs none")

@@ -54,7 +54,10 @@ fn count(options: &Count) -> Result<()> {
     if let Some(report) = counted.as_ref().map_or_else(tch_flops::Error::report, Some) {
         print(report, None, format, &options.output)?;
     }
-    Ok(counted.map(drop)?)
+    match counted {
+        Err(tch_flops::Error::Uncounted { .. }) => Err("heavy work was not counted, and --strict is on".into()),
+        other => Ok(other.map(drop)?),
+    }
 }
 
 fn show(files: &[impl AsRef<Path>], output: &Output) -> Result<()> {

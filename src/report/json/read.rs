@@ -209,6 +209,9 @@ impl Checker<'_> {
             if path.split('.').nth(MAX_DEPTH).is_some() {
                 return Err(self.error(at, &format!("a path has more than {MAX_DEPTH} levels, which is the limit")));
             }
+            if !path.is_empty() && path.split('.').any(str::is_empty) {
+                return Err(self.error(at, &format!("row {} has an empty name in its path", module.path)));
+            }
             let parent = parent_path(&path).map_or(Some(&0), |parent| positions.get(parent)).copied();
             let parent =
                 parent.ok_or_else(|| self.error(at, &format!("row {} does not come after its parent", module.path)))?;

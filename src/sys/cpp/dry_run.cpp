@@ -98,7 +98,9 @@ class DryRun {
       auto& argument = arguments[i];
       if (argument.isDevice() || (argument.isNone() && arguments.name(i) == "device")) argument = c10::Device(at::kMeta);
       if (argument.isBool() && arguments.name(i) == "pin_memory") argument = false;
-      if (argument.isStorage() && argument.toStorage().device_type() != at::kMeta) {
+      if (argument.isStorage()) {
+        // Only loading and saving pass a storage. A file saved from here would look whole and have no values.
+        if (argument.toStorage().device_type() == at::kMeta) refuse(Refusal::Read, "save");
         argument = c10::Storage({}, argument.toStorage().nbytes(), c10::GetAllocator(at::kMeta), true);
       }
       if (holds_lengths(arguments.name(i))) continue;

@@ -10,6 +10,14 @@ namespace tch_flops {
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
+// A hook that does nothing, and dies with its node. A weak pointer to the node itself would put off
+// its destructor, and so keep alive the leaves that it saved.
+struct Witness final : torch::autograd::FunctionPreHook {
+  torch::autograd::variable_list operator()(const torch::autograd::variable_list& gradients) override { return gradients; }
+  std::shared_ptr<bool> alive = std::make_shared<bool>();
+};
+using WeakNode = std::weak_ptr<bool>;
+
 const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.defined() && tensor.has_storage() ? tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl()
                                                   : nullptr;
@@ -100,7 +108,11 @@ void tf_weak_storage_free(WeakStorage* weak) noexcept { delete weak; }
 
 WeakNode* tf_weak_node(const at::Tensor* tensor) noexcept {
   const auto* node = node_of(*tensor);
-  return node ? new WeakNode(*node) : nullptr;
+  if (!node) return nullptr;
+  auto witness = std::make_unique<Witness>();
+  auto* weak = new WeakNode(witness->alive);
+  (*node)->add_pre_hook(std::move(witness));
+  return weak;
 }
 bool tf_weak_node_alive(const WeakNode* weak) noexcept { return !weak->expired(); }
 void tf_weak_node_free(WeakNode* weak) noexcept { delete weak; }

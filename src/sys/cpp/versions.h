@@ -11,18 +11,7 @@ static_assert(TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 4,
 namespace tch_flops {
 
 // Autograd nodes are held by shared_ptr in 2.4 and by intrusive_ptr in 2.15.
-template <class Strong>
-struct WeakOf;
-template <class T>
-struct WeakOf<std::shared_ptr<T>> {
-  using type = std::weak_ptr<T>;
-};
-template <class T>
-struct WeakOf<c10::intrusive_ptr<T>> {
-  using type = c10::weak_intrusive_ptr<T>;
-};
 using NodePtr = decltype(torch::autograd::get_current_node());
-using WeakNode = WeakOf<NodePtr>::type;
 
 // Whether CPU attention lays its output out as its query is, or always as [batch, length, head, size].
 constexpr bool kAttentionKeepsQueryLayout = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 7;
