@@ -1,0 +1,92 @@
+//! Tests that need libtorch's random generators, which are global, to themselves.
+
+#[path = "suite/support/mod.rs"]
+mod support;
+
+use std::sync::{Mutex, MutexGuard};
+
+use rstest::rstest;
+use support::*;
+use tch::nn::{self, ModuleT};
+use tch::{Cuda, Device, Kind, Tensor};
+use tch_flops::{Dtype, Peak, checkpoint, dry_run};
+
+fn alone() -> MutexGuard<'static, ()> {
+    static GENERATOR: Mutex<()> = Mutex::new(());
+    let guard = GENERATOR.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    tch::manual_seed(7);
+    guard
+}
+
+fn draw(device: Device) -> Vec<u64> {
+    bits(&Tensor::rand([4], (Kind::Float, device)))
+}
+
+fn draw_on_another_thread() {
+    std::thread::spawn(|| draw(Device::Cpu)).join().unwrap();
+}
+
+fn attend_with_dropout(x: &Tensor) -> Tensor {
+    let x = x.view([1, 2, 4, 8]);
+    models::attention(&x, &x, &x, 0.5, false).reshape([4, 16])
+}
+
+/// The gradients of two nested random blocks, and what the generator gives next.
+fn step(device: Device, noise: fn(&Tensor) -> Tensor, is_checkpointed: bool) -> (Vec<Vec<u64>>, Vec<u64>) {
+    let (_alone, vs) = (alone(), nn::VarStore::new(device));
+    let block = |module: nn::SequentialT| if is_checkpointed { nn::seq_t().add(checkpoint(module)) } else { module };
+    let inner = block(nn::seq_t().add(layer(&vs, "b")).add_fn(noise));
+    let outer = block(nn::seq_t().add(layer(&vs, "a")).add_fn(noise).add(inner).add_fn(noise));
+    let output = noise(&outer.forward_t(&outer.forward_t(&wave(&[4, 16], 0.).to(device), true), true));
+    backward(output.square());
+    (take_gradients(&vs), draw(device))
+}
+
+#[rstest]
+#[case::dropout(|x: &Tensor| x.dropout(0.5, true))]
+#[case::fused_dropout(|x: &Tensor| x.native_dropout(0.5, true).0)]
+#[case::normal(|x: &Tensor| x * x.randn_like() * Tensor::randn([1], (Kind::Float, x.device())))]
+#[case::attention(attend_with_dropout)]
+fn a_checkpoint_repeats_its_draws_and_leaves_the_stream_alone(
+    #[case] noise: fn(&Tensor) -> Tensor,
+    #[values(Device::Cpu, Device::Cuda(0))] device: Device,
+) {
+    if device.is_cuda() && !Cuda::is_available() {
+        return skip("no CUDA device");
+    }
+    assert_eq!(step(device, noise, true), step(device, noise, false));
+}
+
+#[test]
+fn counting_measuring_and_dry_runs_leave_the_stream_alone() {
+    let noisy = || leaf(&[4, 4]).dropout(0.5, true).mm(&ones(&[4, 4]));
+    let plain = (alone(), noisy(), draw(Device::Cpu)).2;
+    let _alone = alone();
+    Peak::measure(Device::Cpu, &[Dtype::Fp32]).unwrap();
+    drop(dry_run(|| (noisy(), Tensor::randn([4], CPU))).unwrap());
+    count(noisy);
+    assert_eq!(draw(Device::Cpu), plain);
+}
+
+#[test]
+fn another_threads_draw_during_a_random_segment_is_an_error() {
+    let _alone = alone();
+    let block = checkpoint(nn::func(|x| (x.dropout(0.5, true), draw_on_another_thread()).0.dropout(0.5, true)));
+    assert_eq!(
+        unlined(block.forward(&leaf(&[8])).sum(None).f_backward().unwrap_err()),
+        "Internal torch error: the checkpoint made at tests/random.rs:N draws random numbers, and another thread drew from \
+         the same generator while it first ran, so its draws cannot be repeated; keep other threads, such as data loaders, \
+         off libtorch's generator during forward"
+    );
+}
+
+#[test]
+fn a_segment_that_draws_nothing_neither_fails_nor_rewinds() {
+    let after_two_draws = (alone(), draw(Device::Cpu), draw(Device::Cpu), draw(Device::Cpu)).3;
+    let _alone = alone();
+    let block = checkpoint(nn::func(|x| {
+        (draw_on_another_thread(), models::attention(x, x, x, 0., false).dropout(0.5, false).rrelu(false)).1
+    }));
+    backward(block.forward(&leaf(&[1, 1, 4, 8])));
+    assert_eq!(draw(Device::Cpu), after_two_draws);
+}

@@ -1,0 +1,124 @@
+//! `tracing`, `metrics`, and a real Prometheus.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tch::{Device, Tensor};
+use tch_flops::{Dtype, FlopCounter, Meter, Rank, ScopeLayer, add_flops, checkpoint, scope};
+use tracing_subscriber::prelude::*;
+
+use crate::support::*;
+
+fn meter() -> Meter {
+    Meter::for_rank(FlopCounter::new(), Device::Cpu, Rank::new(0, 1).unwrap())
+}
+
+#[tracing::instrument(skip_all, target = "model", fields(module = %format_args!("h.{index}")))]
+fn block(index: usize, x: &Tensor) -> Tensor {
+    let _not_chosen = tracing::info_span!("loader").entered();
+    checkpoint(()).run(&[x], |(), inputs| vec![attn(&inputs[0])]).remove(0)
+}
+
+#[tracing::instrument(skip_all, target = "model")]
+fn attn(x: &Tensor) -> Tensor {
+    x.mm(&ones(&[16, 16]))
+}
+
+#[derive(Clone, Default)]
+struct Captured(Arc<Mutex<Vec<u8>>>);
+
+impl Write for Captured {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn chosen_spans_are_scopes_other_layers_lose_nothing_and_a_report_is_one_event() {
+    // With a single subscriber, tracing lets a thread that has none turn an event off for all.
+    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
+    let captured = Captured::default();
+    let writer = captured.clone();
+    let lines = tracing_subscriber::fmt::layer().without_time().with_writer(move || writer.clone());
+    let _default = tracing::subscriber::set_default(
+        tracing_subscriber::registry().with(ScopeLayer::new(|span| span.target() == "model")).with(lines),
+    );
+    let report = count(|| backward(block(1, &block(0, &leaf(&[4, 16])))));
+    tracing::info_span!("loader").in_scope(|| tracing::debug!(target: "app", "still heard"));
+    meter().start().unwrap().finish().unwrap();
+
+    assert_eq!(own_work(&report, LAYER), [("h.0.attn", 1, 1, 1), ("h.1.attn", 1, 1, 1)]);
+    let text = String::from_utf8(captured.0.lock().unwrap().clone()).unwrap();
+    assert_eq!(
+        text.lines().map(|line| line.split(" seconds=").next().unwrap().trim()).collect::<Vec<_>>(),
+        [
+            "INFO tch_flops: counted FLOPs forward=4096 backward=4096 recompute=4096 uncounted=0 problems=0 dry_run=false",
+            "DEBUG loader: app: still heard",
+            "INFO tch_flops: counted FLOPs forward=0 backward=0 recompute=0 uncounted=0 problems=1 dry_run=false step=0 rank=0",
+        ]
+    );
+}
+
+#[test]
+fn labels_are_bounded_however_many_modules_there_are() {
+    let (recorder, mut meter) = (PrometheusBuilder::new().build_recorder(), meter().with_metrics(1));
+    for index in 0..200 {
+        let step = meter.start().unwrap();
+        (scope(format!("m{index}")), add_flops("mm", Dtype::Fp32, 7)).1;
+        metrics::with_local_recorder(&recorder, || step.finish().unwrap());
+    }
+    let page = recorder.handle().render();
+    let forward: Vec<_> =
+        page.lines().filter(|line| line.starts_with("tch_flops_module_flops") && line.contains("forward")).collect();
+    assert_eq!((forward.len(), forward.iter().filter(|line| line.ends_with(" 7")).count()), (65, 1));
+    assert!(page.contains("tch_flops_steps_total{rank=\"0\"} 200"), "{page}");
+}
+
+fn query(prometheus: &str, series: &str) -> Option<serde_json::Value> {
+    let (mut stream, mut reply) = (TcpStream::connect(prometheus).ok()?, String::new());
+    write!(stream, "GET /api/v1/query?query={series} HTTP/1.0\r\n\r\n").ok()?;
+    stream.read_to_string(&mut reply).ok()?;
+    let reply: serde_json::Value = serde_json::from_str(reply.split_once("\r\n\r\n")?.1).ok()?;
+    reply["data"]["result"].as_array()?.iter().find(|series| series["metric"]["phase"] == "forward").cloned()
+}
+
+#[test]
+fn prometheus_scrapes_a_running_loop() {
+    const NAME: &str = "fc\"} 1 \\n \\\\ \\\"{";
+    let (Ok(prometheus), Ok(target)) =
+        (std::env::var("TCH_FLOPS_PROMETHEUS"), std::env::var("TCH_FLOPS_SCRAPE_TARGET"))
+    else {
+        return skip("no Prometheus is running; .ci/run starts one");
+    };
+    let (recorder, mut meter, listener) =
+        (PrometheusBuilder::new().build_recorder(), meter().with_metrics(1), TcpListener::bind(target).unwrap());
+    listener.set_nonblocking(true).unwrap();
+    let deadline = Instant::now() + Duration::from_secs(120);
+    let series = loop {
+        let step = meter.start().unwrap();
+        drop((scope(NAME), ones(&[4, 16]).mm(&ones(&[16, 16]))));
+        metrics::with_local_recorder(&recorder, || step.finish().unwrap());
+        if let Ok((mut scraper, _)) = listener.accept() {
+            let page = recorder.handle().render();
+            let _ = scraper.read(&mut [0; 4096]);
+            let _ = write!(
+                scraper,
+                "HTTP/1.0 200 OK\r\nContent-Type: text/plain; version=0.0.4\r\nContent-Length: {}\r\n\r\n{page}",
+                page.len()
+            );
+        }
+        match query(&prometheus, "tch_flops_module_flops") {
+            Some(series) => break series,
+            None => assert!(Instant::now() < deadline, "Prometheus never had the value"),
+        }
+        std::thread::sleep(Duration::from_millis(100));
+    };
+    assert_eq!((series["value"][1].as_str(), series["metric"]["module"].as_str()), (Some("2048"), Some(NAME)));
+}

@@ -1,0 +1,181 @@
+//! Saved reports and logs, as people have them.
+
+use proptest::prelude::*;
+use rstest::rstest;
+use tch::Kind;
+use tch_flops::{Causal, Dtype, Flops, Input, ProblemKind, Report, Summary};
+
+use crate::support::*;
+
+const V1: &str = include_str!("../fixtures/report-v1.json");
+const V1_LOG: &str = include_str!("../fixtures/log-v1.jsonl");
+const MINIMAL: &str = include_str!("../fixtures/minimal-v1.json");
+
+fn read(bytes: impl AsRef<[u8]>) -> Result<Report, String> {
+    let mut summary = Summary::new();
+    summary.read(bytes.as_ref(), "r.json").map_err(|error| error.to_string())?;
+    Ok(summary.report().unwrap())
+}
+
+#[test]
+fn format_version_1_opens_whole() {
+    let report = Report::from_json(V1).unwrap();
+    let fc = report.get("net.fc").unwrap();
+    assert_eq!(
+        (report.total(), report.causal(), report.is_dry_run()),
+        (Flops::new(40_000_000_000_000_000_101, 200, 50), Causal::Unmasked, true)
+    );
+    assert_eq!(
+        (
+            fc.calls(),
+            fc.parameters().frozen,
+            fc.operators()[0].dtype(),
+            report.get("net").unwrap().inferred().recompute
+        ),
+        (2, 16, Dtype::Bf16, 50)
+    );
+    assert_eq!((report.uncounted()[0].calls(), report.problems()[0].location()), (3, Some("src/main.rs:7")));
+    let compact = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+    assert_eq!(compact(&report.to_json()), compact(V1));
+    assert_eq!(own_work(&Report::from_json(MINIMAL).unwrap(), 4096), [("fc", 1, 1, 0)]);
+    assert_eq!(read(V1_LOG).unwrap().total(), Flops::new(3000, 6000, 3000));
+}
+
+#[test]
+fn json_round_trips_counts_past_64_bits() {
+    let report = report_of(&[("a.b", Flops::new(u128::MAX / 4, 1, (1 << 64) + 1))]);
+    assert!(report.to_json().contains(
+        r#""total":{"forward":85070591730234615865843651857942052863,"backward":1,"recompute":18446744073709551617}"#
+    ));
+    assert_eq!(Report::from_json(&report.to_json()).unwrap(), report);
+}
+
+fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(bytes).collect()
+}
+
+fn reserialised(text: &str) -> Vec<u8> {
+    let values = serde_json::Deserializer::from_str(text).into_iter::<serde_json::Value>();
+    values.flat_map(|value| serde_json::to_vec_pretty(&value.unwrap()).unwrap()).collect()
+}
+
+#[rstest]
+#[case::byte_order_mark(|text: &str| format!("\u{feff}{text}").into())]
+#[case::powershell(|text: &str| utf16(&text.replace('\n', "\r\n"), u16::to_le_bytes))]
+#[case::big_endian(|text: &str| utf16(text, u16::to_be_bytes))]
+#[case::blank_lines(|text: &str| format!("\n{}\n \n", text.replace('\n', "\r\n\r\n")).into())]
+#[case::no_last_newline(|text: &str| text.trim_end().into())]
+#[case::unknown_fields(|text: &str| text.replace("\"total\"", "\"note\": [\"}{\\\"\", {}], \"total\"").into())]
+#[case::exponents(|text: &str| text.replace("4096", "4.096e+3").replace(":1000,", ":1e3,").into())]
+#[case::sorted_and_indented(reserialised)]
+#[case::slurped(|text: &str| format!("[{}]", text.replace("}\n{", "},\n{")).into())]
+fn a_saved_variant_reads_as_the_clean_file_does(
+    #[case] vary: fn(&str) -> Vec<u8>,
+    #[values(MINIMAL, V1_LOG)] clean: &str,
+) {
+    assert_eq!(read(vary(clean)), Ok(read(clean).unwrap()));
+}
+
+#[test]
+fn counts_that_a_double_has_rounded_are_read_and_flagged() {
+    let report = read(V1.replace("40000000000000000101", "4e+19").replace("40000000000000000001", "4e+19")).unwrap();
+    assert_eq!(
+        (report.total().forward, report.problems()[1].kind()),
+        (40_000_000_000_000_000_100, ProblemKind::Rounded)
+    );
+}
+
+#[test]
+fn a_log_cut_off_anywhere_in_its_last_line_gives_the_whole_ones() {
+    let last_line = V1_LOG.trim_end().rfind('\n').unwrap() + 1;
+    for end in last_line + 1..V1_LOG.trim_end().len() {
+        let report = read(&V1_LOG[..end]).unwrap();
+        let message = "r.json is cut off in line 3, as when a job is killed; this has the 2 whole reports before it";
+        assert_eq!((report.total().forward, report.problems()[0].message()), (2000, message));
+    }
+}
+
+#[rstest]
+#[case::empty("".into(), "r.json: has no report in it; give a file that `to_json` or a `Meter` wrote")]
+#[case::a_table("\nmodule  params".into(), "r.json, line 2: this is not JSON: a report starts with `{`; give a file that `to_json` or a `Meter` wrote")]
+#[case::other_json("{\"a\": 1}".into(), "r.json, line 1: this is not a tch-flops report: it has no valid `format_version`; give a file that `to_json` or a `Meter` wrote")]
+#[case::newer("{\"total\": 7, \"format_version\": 2}".into(), "r.json, line 1: the report has format version 2, and this release reads up to 1; upgrade tch-flops")]
+#[case::broken(MINIMAL.replace("\"fc\",", "\"fc\""), "r.json, line 6: broken JSON at column 20: expected `,` or `}`; restore the file, or count again")]
+#[case::broken_in_the_middle(V1_LOG.replacen("\"step\":1,", "\"step\":1,\n", 1).replace("\n\"rank", "\n{\"rank"), "r.json, line 3: broken JSON at column 1: key must be a string; restore the file, or count again")]
+#[case::wrong_total(MINIMAL.replacen("4096", "4097", 1), "r.json, line 1: the rows do not add up: `total` has 4097 forward FLOPs, against 4096 in the root's `flops`; restore the file, or count again")]
+#[case::wrong_row(MINIMAL.replace("\"own\": { \"forward\": 4096", "\"own\": { \"forward\": 1"), "r.json, line 6: the rows do not add up: `flops` of row \"fc\" has 4096 forward FLOPs, against 1 in its own work and its children's; restore the file, or count again")]
+#[case::orphan(MINIMAL.replace("\"fc\"", "\"a.fc\""), "r.json, line 6: row \"a.fc\" does not come after its parent; restore the file, or count again")]
+#[case::empty_part(MINIMAL.replace("\"fc\"", "\".fc\""), "r.json, line 6: row \".fc\" has an empty name in its path; restore the file, or count again")]
+#[case::too_deep(MINIMAL.replace("fc", &["a"; 513].join(".")), "r.json, line 6: a path has more than 512 levels, which is the limit; restore the file, or count again")]
+#[case::too_nested(format!("{{\"a\":{}", "[".repeat(100_000)), "r.json, line 1: the JSON is nested more than 64 deep, so it is no report")]
+fn a_bad_file_gets_its_name_its_line_and_the_cause(#[case] text: String, #[case] message: &str) {
+    assert_eq!(read(text), Err(message.into()));
+}
+
+#[rstest]
+fn a_shape_may_be_typed_many_ways(
+    #[values("1x3x224", "1,3,224", "[1, 3, 224]", "(1, 3, 224,)", " 1 × 3 × 224 :FP32", "torch.Size([1, 3, 224])")]
+    text: &str,
+) {
+    assert_eq!(text.parse::<Input>().unwrap(), Input::new(&[1, 3, 224], Kind::Float).unwrap());
+}
+
+#[rstest]
+#[case("1xx3", "`1xx3` is not a shape; write it as 1x3x224x224, or with a dtype as 2x128:i64")]
+#[case("-1x3", "the shape [-1, 3] has a size below 1; give every size as a real number, the batch too")]
+#[case(
+    "2:f33",
+    "`2:f33` has no known dtype after its colon; use one of f32, f64, f16, bf16, i64, i32, i16, i8, u8, bool"
+)]
+#[case("4294967296x4294967296", "the shape [4294967296, 4294967296] has more than 2^56 elements, which is the limit")]
+fn a_bad_shape_says_how_to_write_one(#[case] text: &str, #[case] message: &str) {
+    assert_eq!(text.parse::<Input>().unwrap_err().to_string(), message);
+}
+
+const SCRAPS: [&str; 14] = [
+    "",
+    "0",
+    "-",
+    ".",
+    "\"",
+    "\\",
+    "{",
+    "]",
+    "\n",
+    "e99",
+    "null",
+    "340282366920938463463374607431768211455",
+    "18446744073709551615",
+    "é",
+];
+
+fn damaged(texts: &'static [&'static str]) -> impl Strategy<Value = Vec<u8>> {
+    let edit = (any::<prop::sample::Index>(), 0..6usize, prop::sample::select(&SCRAPS[..]));
+    (prop::sample::select(texts), prop::collection::vec(edit, 1..4)).prop_map(|(text, edits)| {
+        edits.into_iter().fold(text.as_bytes().to_vec(), |mut bytes, (at, length, scrap)| {
+            let start = at.index(bytes.len() + 1);
+            bytes.splice(start..bytes.len().min(start + length), scrap.bytes());
+            bytes
+        })
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded(4000))]
+
+    #[test]
+    fn a_damaged_report_is_refused_or_is_sound(bytes in damaged(&[V1, V1_LOG, MINIMAL])) {
+        if let Ok(report) = read(&bytes) {
+            assert_rows_add_up(&report);
+            prop_assert!(report.table().operators(true).to_string().starts_with("module"));
+            prop_assert_eq!(Report::from_json(&report.to_json()).unwrap(), report);
+        }
+    }
+
+    #[test]
+    fn a_damaged_shape_is_refused_or_is_sound(bytes in damaged(&["1x3x224x224", "[2, 128]:i64", "()"])) {
+        if let Ok(input) = String::from_utf8_lossy(&bytes).parse::<Input>() {
+            prop_assert_eq!(input.to_string().parse::<Input>().unwrap(), input);
+        }
+    }
+}

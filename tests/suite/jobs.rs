@@ -1,0 +1,118 @@
+//! Merging and comparing reports, and summing a job's ranks.
+
+use proptest::prelude::*;
+use rstest::rstest;
+use tch_flops::{Causal, FlopCounter, Flops, MergeError, Report, Summary, dry_run};
+
+use crate::support::*;
+
+const LOG: &str = include_str!("../fixtures/log-v1.jsonl");
+
+/// Three steps of 3,000 model FLOPs against a peak of 10,000 a second. The two after warm-up take 1 and 2 seconds.
+fn log(rank: u32, world_size: u32) -> String {
+    LOG.replace("\"rank\":0,\"world_size\":1", &format!("\"rank\":{rank},\"world_size\":{world_size}"))
+}
+
+fn summary(logs: &[String]) -> Result<Summary, String> {
+    let mut summary = Summary::new();
+    for (index, log) in logs.iter().enumerate() {
+        summary.read(log.as_bytes(), &format!("{index}.jsonl")).map_err(|error| error.to_string())?;
+    }
+    Ok(summary)
+}
+
+#[test]
+fn a_job_runs_at_the_pace_of_its_slowest_rank() {
+    let slow = log(1, 2)
+        .replace("\"seconds\":1.0", "\"seconds\":2.0")
+        .replace("\"mfu\":0.3,\"hfu\":0.4", "\"mfu\":0.15,\"hfu\":0.2");
+    let job = summary(&[log(0, 2), slow.clone()]).unwrap();
+    assert_eq!(job.report().unwrap().total(), Flops::new(6000, 12_000, 6000));
+    assert_eq!(
+        job.to_string(),
+        "6 steps from 2 ranks; the rates leave out 2 warm-up steps\n\
+         2000.0 ms/step  3.00 kFLOP/s  300.00 FLOP/token  MFU 15.0%  HFU 20.0%\n\
+         slowest: rank 1, at 2000.0 ms/step against a mean of 1750.0\n\
+         peak given: fp32 10.00 kFLOP/s"
+    );
+    assert_eq!(summary(&[slow, log(0, 2)]).unwrap().to_json(None), job.to_json(None));
+}
+
+#[rstest]
+#[case::missing(&[log(0, 4), log(2, 4)], "no log for ranks 1, 3, so the figures cover 2 of 4 ranks; give every rank's log")]
+#[case::many_missing(&[log(0, u32::MAX)], "no log for ranks 1, 2, 3, 4, 5, 6, 7, 8 and 4294967286 more, so the figures cover 1 of 4294967295 ranks; give every rank's log")]
+#[case::repeated(&[LOG.repeat(2)], "step numbers repeat in rank 0, and every line is counted; that is right after a restart, but not if one log was joined to itself")]
+fn what_is_odd_in_a_job_is_named(#[case] logs: &[String], #[case] message: &str) {
+    assert_eq!(summary(logs).unwrap().report().unwrap().problems()[0].message(), message);
+}
+
+#[rstest]
+#[case::duplicate(
+    log(0, 2),
+    "rank 0 is in both 0.jsonl and 1.jsonl, so it would be counted twice; give each rank's log once, from one job"
+)]
+#[case::other_job(log(1, 4), "steps are from a job of 2 ranks and one of 4; merge the logs of one job")]
+#[case::other_convention(
+    log(1, 2).replace("\"full\"", "\"unmasked\""),
+    "one report charges causal attention in full and another only its unmasked part, so their figures do not compare; count them all with the same `with_causal`"
+)]
+fn logs_that_do_not_belong_together_are_an_error(#[case] second: String, #[case] message: &str) {
+    assert_eq!(summary(&[log(0, 2), second]).unwrap_err(), format!("1.jsonl, line 1: {message}"));
+}
+
+#[test]
+fn reports_that_do_not_belong_together_are_an_error() {
+    let (plain, huge) = (report_of(&[]), report_of(&[("a", (u128::MAX / 2 + 1).into())]));
+    let unmasked = FlopCounter::new().with_causal(Causal::Unmasked).count(|| ()).unwrap().1;
+    assert_eq!(Report::merge([&plain, &dry_run(|| report_of(&[])).unwrap()]), Err(MergeError::MixedDryRuns));
+    assert_eq!(plain.diff(&unmasked), Err(MergeError::MixedConventions));
+    assert_eq!(Report::merge([&huge, &huge]), Err(MergeError::Overflow));
+    assert_eq!(Report::merge(Vec::<Report>::new()), Err(MergeError::Empty));
+}
+
+#[test]
+fn steps_add_their_work_and_share_their_parameters() {
+    let vs = store();
+    let fc = layer(&vs, "net.fc");
+    let step = || count_named(&vs, || ones(&[4, 16]).apply(&fc));
+    let merged = Report::merge([step(), step()]).unwrap();
+    assert_eq!(
+        merged.get("net.fc").map(|row| (row.flops().forward, row.calls(), row.parameters().total())),
+        Some((2 * LAYER, 2, 16 * 17))
+    );
+    let cut = merged.to_depth(1);
+    assert_eq!((own_work(&cut, LAYER), cut.rows()[0].parameters().total()), (vec![("net", 2, 0, 0)], 16 * 17));
+}
+
+#[test]
+fn a_diff_lists_what_changed() {
+    let old = report_of(&[("same", 100.into()), ("h.grown", Flops::new(100, 200, 0)), ("gone", 100.into())]);
+    let new = report_of(&[("same", 100.into()), ("h.grown", Flops::new(150, 300, 25)), ("added", 25.into())]);
+    assert_eq!((old.diff(&new).unwrap().growth(), new.diff(&new).unwrap().changes()), (0.2, &[][..]));
+    insta::assert_snapshot!(old.diff(&new).unwrap());
+}
+
+fn report() -> impl Strategy<Value = Report> {
+    let row = (prop::sample::select(vec!["", "a", "a.b", "a.10", "a.2", "c.d.e"]), any::<[u64; 3]>());
+    prop::collection::vec(row, 0..6).prop_map(|rows| {
+        report_of(
+            &rows
+                .into_iter()
+                .map(|(path, [f, b, r])| (path, Flops::new(f.into(), b.into(), r.into())))
+                .collect::<Vec<_>>(),
+        )
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn merging_is_exact_in_any_order_and_grouping([a, b, c] in [report(), report(), report()]) {
+        let all = Report::merge([&a, &b, &c]).unwrap();
+        prop_assert_eq!(all.total(), a.total() + b.total() + c.total());
+        assert_rows_add_up(&all);
+        let saved = Report::from_json(&Report::merge([&c, &a]).unwrap().to_json()).unwrap();
+        prop_assert_eq!(Report::merge([b, saved]).unwrap(), all);
+    }
+}

@@ -1,0 +1,25 @@
+//! The tests that can share a process. Those that need the random generator, or the process's memory, to
+//! themselves are in files of their own.
+
+mod checkpoints;
+#[cfg(feature = "cli")]
+mod command;
+mod counting;
+mod cuda;
+#[cfg(all(feature = "metrics", feature = "tracing"))]
+mod dashboards;
+mod dry_runs;
+mod examples;
+mod files;
+mod formulas;
+mod jobs;
+mod meters;
+mod misuse;
+mod operators;
+mod oracles;
+mod rows;
+mod scripts;
+mod support;
+mod tables;
+mod tracking;
+mod trees;

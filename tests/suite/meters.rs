@@ -1,0 +1,201 @@
+//! The meter, its peaks and its log.
+
+use std::fs;
+use std::process::Command;
+
+use rstest::rstest;
+use tch::{Device, Kind};
+use tch_flops::{
+    Dtype, Error, FlopCounter, Flops, Meter, Peak, PeakSource, Rank, Report, Schedule, Step, add_flops, dry_run, scope,
+};
+
+use crate::support::models::gpt::{Config, Gpt};
+use crate::support::*;
+
+fn meter() -> Meter {
+    Meter::for_rank(FlopCounter::new(), Device::Cpu, Rank::new(1, 2).unwrap())
+}
+
+fn step(meter: &mut Meter, work: &[(Dtype, Flops)]) -> Result<Option<Step>, Error> {
+    let guard = meter.start()?.tokens(10);
+    let scope = scope("h.0.fc");
+    work.iter().for_each(|&(dtype, flops)| add_flops("mm", dtype, flops));
+    drop(scope);
+    guard.finish()
+}
+
+fn plain_step(meter: &mut Meter) -> Option<Step> {
+    step(meter, &[(Dtype::Fp32, 100.into())]).unwrap()
+}
+
+fn assert_close(a: f64, b: f64) {
+    assert!((a / b - 1.).abs() < 1e-6, "{a} is not {b}");
+}
+
+#[test]
+fn megatrons_published_mfu_follows_from_its_inputs() {
+    let count_step = || {
+        let mut vs = store();
+        let model = Gpt::new(&vs.root(), Config { vocabulary: 51_200, ..Config::new(128, 25_600, 160, 2048) });
+        vs.half();
+        count(|| model.loss(&ones(&[512, 2048]).to_kind(Kind::Int64)).backward())
+    };
+    let mfu = Peak::of_device("A100").unwrap().mfu(&dry_run(count_step).unwrap(), 71.49, 512).unwrap();
+    assert_eq!(format!("{:.1}%", mfu * 100.), "56.3%");
+}
+
+#[test]
+fn each_dtype_is_weighed_by_its_own_peak() {
+    let mut meter = meter().with_peak(Peak::of_device("NVIDIA A100-SXM4-80GB").unwrap());
+    let step =
+        step(&mut meter, &[(Dtype::Bf16, Flops::new(312, 624, 312)), (Dtype::Fp32, 39.into())]).unwrap().unwrap();
+    assert_close(step.mfu().unwrap() * step.seconds(), (3. + 2.) * 1e-12);
+    assert_close(step.hfu().unwrap() * step.seconds(), (4. + 2.) * 1e-12);
+    assert_close(step.rates().unwrap().flops_per_second * step.seconds(), 975.);
+    assert!(step.to_string().ends_with("(peak from the A100 data sheet)"));
+    assert!(
+        step.to_pairs(1).contains(&("rates/flops_per_token".into(), 97.5))
+            && step.to_pairs(1).contains(&("modules/h/recompute".into(), 312.))
+    );
+}
+
+#[test]
+fn mfu_is_absent_or_flagged_rather_than_wrong() {
+    let with = |dtype, rate| plain_step(&mut meter().with_peak(Peak::given([(dtype, rate)]).unwrap())).unwrap();
+    assert_eq!(plain_step(&mut meter()).unwrap().mfu(), None);
+    let other_dtype = with(Dtype::Bf16, 1e12);
+    let message = "the step has fp32 work and there is no peak for fp32, so it has no MFU; give one with `Peak::given`";
+    assert_eq!((other_dtype.mfu(), other_dtype.report().problems()[0].message()), (None, message));
+    let too_fast = with(Dtype::Fp32, 1.);
+    let fix = "check the peak and its dtypes, and that the meter was given the device that the step runs on";
+    assert_eq!(
+        too_fast.report().problems()[0].message(),
+        format!("MFU is {:.1}%, which no device can reach; {fix}", 1e4 / too_fast.seconds())
+    );
+    assert_eq!(dry_run(|| with(Dtype::Fp32, 1e12)).unwrap().mfu(), None);
+}
+
+#[test]
+fn a_device_is_known_by_its_whole_name_alone() {
+    assert_eq!(
+        ["l4", "NVIDIA L40S"].map(|name| Peak::of_device(name).unwrap().flops_per_second(Dtype::Bf16)),
+        [Some(121e12), Some(362e12)]
+    );
+    assert_eq!(
+        Peak::of_device("L40").unwrap_err().to_string(),
+        "no peak is known for `L40`; use `Peak::given` or `Peak::measure`, or one of these names: V100 SXM, A100, H100 SXM, \
+         H200 SXM, H100 PCIe, B200, L4, L40S, MI300X"
+    );
+    assert_eq!(
+        Peak::given([(Dtype::Fp16, 0.)]).unwrap_err().to_string(),
+        "the peak for fp16 is 0; give FLOP/s above 0, such as 312e12"
+    );
+}
+
+#[test]
+fn a_measured_peak_says_so_and_is_not_counted() {
+    let (peak, report) = FlopCounter::new().count(|| Peak::measure(Device::Cpu, &[Dtype::Fp32]).unwrap()).unwrap();
+    assert_eq!(
+        (peak.source(), report.total(), peak.flops_per_second(Dtype::Bf16)),
+        (PeakSource::Measured, Flops::default(), None)
+    );
+    assert!(peak.to_string().starts_with("measured: fp32 "));
+}
+
+#[rstest]
+#[case(Schedule::All, &[0, 1, 2, 3, 4])]
+#[case(Schedule::Every(2), &[0, 2, 4])]
+#[case(Schedule::Only(3), &[3])]
+fn the_schedule_picks_the_steps(#[case] schedule: Schedule, #[case] counted: &[u64]) {
+    let mut meter = meter().with_schedule(schedule);
+    assert_eq!((0..5).filter_map(|_| plain_step(&mut meter)).map(|step| step.number()).collect::<Vec<_>>(), counted);
+}
+
+#[test]
+fn the_window_rolls_and_leaves_out_warm_up() {
+    let mut meter = meter().with_warmup(2).with_window(2);
+    let windows =
+        [9000, 9000, 100, 300, 700].map(|flops| (step(&mut meter, &[(Dtype::Fp32, flops.into())]), meter.window()).1);
+    assert_eq!(windows.map(|rates| rates?.flops_per_token), [None, None, Some(10.), Some(20.), Some(50.)]);
+}
+
+#[rstest]
+#[case::clean(0, &[0, 1, 2])]
+#[case::without_its_newline(1, &[0, 1, 2])]
+#[case::cut_off(40, &[0, 1])]
+fn a_restarted_job_carries_on_after_its_last_whole_line(#[case] lost_bytes: usize, #[case] steps: &[u64]) {
+    let folder = tempfile::tempdir().unwrap();
+    let (open, path) = (
+        || meter().with_log(folder.path().join("logs/run-{rank}.jsonl")).unwrap().with_log_depth(1),
+        folder.path().join("logs/run-1.jsonl"),
+    );
+    let mut first = open();
+    (0..2).for_each(|_| drop(plain_step(&mut first)));
+    let text = fs::read(&path).unwrap();
+    fs::write(&path, &text[..text.len() - lost_bytes]).unwrap();
+    plain_step(&mut open());
+
+    let text = fs::read_to_string(&path).unwrap();
+    assert_eq!(
+        text.lines()
+            .map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["step"].as_u64().unwrap())
+            .collect::<Vec<_>>(),
+        steps
+    );
+    assert_eq!(own_work(&Report::from_json(text.lines().last().unwrap()).unwrap(), 100), [("h", 1, 0, 0)]);
+}
+
+#[rstest]
+fn a_file_that_is_no_log_is_left_alone(
+    #[values("notes", "notes\n", include_str!("../fixtures/minimal-v1.json"), &report_of(&[]).to_json())] text: &str,
+) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(file.path(), text).unwrap();
+    let message =
+        format!("{} is not a log of steps, and was left as it is; give `with_log` another path", file.path().display());
+    assert_eq!(
+        (meter().with_log(file.path()).unwrap_err().to_string(), &*fs::read_to_string(file.path()).unwrap()),
+        (message, text)
+    );
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_full_disk_is_an_error_that_hands_back_the_report() {
+    let mut meter = meter().with_log("/dev/full").unwrap().with_warmup(0);
+    let error = step(&mut meter, &[(Dtype::Fp32, 100.into())]).unwrap_err();
+    let message = "cannot write the log /dev/full: No space left on device (os error 28); free some space, or give `with_log` another path";
+    assert_eq!(
+        (&*error.to_string(), error.report().unwrap().total().forward, meter.window().is_some()),
+        (message, 100, true)
+    );
+}
+
+#[test]
+fn real_output_fits_the_schema_and_a_wrong_count_does_not() {
+    if !has_python() {
+        return;
+    }
+    let vs = store();
+    let fc = layer(&vs, "fc");
+    let report =
+        count_named(&vs, || (scope(""), backward(ones(&[4, 16]).apply(&fc).fft_rfft(None, -1, "backward").abs())));
+    let steps =
+        [meter(), meter().with_peak(Peak::of_device("B200").unwrap())].map(|mut meter| plain_step(&mut meter).unwrap());
+    let mut summary = tch_flops::Summary::new();
+    summary.add_step(&steps[1]).unwrap();
+    let documents = [
+        report.to_json(),
+        steps[0].to_json(),
+        steps[1].to_json(),
+        summary.to_json(None).unwrap(),
+        report.to_json().replace("2048", "-1"),
+    ];
+    let verdicts = stdout_of(
+        Command::new("python3")
+            .arg(repo("tests/python/validate.py"))
+            .arg(repo("docs/report.schema.json"))
+            .args(documents),
+    );
+    assert_eq!(verdicts.split_whitespace().collect::<Vec<_>>(), ["True", "True", "True", "True", "False"]);
+}
