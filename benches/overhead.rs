@@ -1,0 +1,64 @@
+//! Counted time over plain time, with `start` and `finish` inside the timing and names on.
+
+mod support;
+
+use std::hint::black_box;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use support::models::gpt::Config;
+use support::{Scorecard, Trainer, pytorch, ratio};
+use tch::{Device, Kind, Tensor, nn};
+use tch_flops::{Dtype, FlopCounter, Meter, Peak};
+
+const TINY: Config = Config::new(4, 32, 4, 16);
+const WIDE: Config = Config::new(4, 256, 4, 128);
+
+fn overhead(vs: &nn::VarStore, seconds: u64) -> impl FnOnce(&mut dyn FnMut()) -> f64 + use<> {
+    let counter = FlopCounter::new().with_names(vs);
+    move |work| {
+        ratio(Duration::from_secs(seconds), |is_counted| match is_counted {
+            true => drop(black_box(counter.count(&mut *work).expect("the count is sound"))),
+            false => work(),
+        })
+    }
+}
+
+fn gpt(config: Config, batch: i64, seconds: u64) -> f64 {
+    let mut trainer = Trainer::new(config, batch);
+    overhead(&trainer.vs, seconds)(&mut || trainer.step())
+}
+
+fn thousand(operator: fn(&Tensor, &Tensor) -> Tensor) -> f64 {
+    let vs = nn::VarStore::new(Device::Cpu);
+    let (x, weight) =
+        (Tensor::ones([4, 4], (Kind::Float, Device::Cpu)), (vs.root() / "fc").ones_no_train("weight", &[4, 4]));
+    overhead(&vs, 3)(&mut || (0..1000).for_each(|_| drop(black_box(operator(&x, &weight)))))
+}
+
+fn metered() -> Result<f64, Box<dyn std::error::Error>> {
+    let (mut trainer, folder) = (Trainer::new(WIDE, 2), tempfile::tempdir()?);
+    let meter = Meter::new(FlopCounter::new().with_names(&trainer.vs), Device::Cpu)?;
+    let mut meter = meter.with_peak(Peak::given([(Dtype::Fp32, 1e12)])?).with_log(folder.path().join("log.jsonl"))?;
+    Ok(ratio(Duration::from_secs(20), |is_metered| {
+        let step = is_metered.then(|| meter.start().expect("the meter starts").tokens(256));
+        trainer.step();
+        black_box(step.map(|step| step.finish().expect("the step is logged")));
+    }))
+}
+
+fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
+    tch::set_num_threads(1);
+    let ours = [
+        ("GPT step: 4 layers, width 32, 1 x 16 tokens", gpt(TINY, 1, 8), 1.08),
+        ("GPT step: 4 layers, width 256, 2 x 128 tokens", gpt(WIDE, 2, 20), 1.02),
+        ("1,000 mm of 4x4", thousand(Tensor::mm), 1.5),
+        ("1,000 add of 4x4", thousand(Tensor::g_add), 1.03),
+    ];
+    let mut card = Scorecard::default();
+    for ((work, figure, target), theirs) in ours.into_iter().zip(pytorch("overhead")) {
+        card.add(work, figure, target, &format!("FlopCounterMode: {theirs:.2}"));
+    }
+    card.add("the width-256 step, metered and logged", metered()?, 1.02, "");
+    Ok(card.exit_code())
+}
