@@ -16,6 +16,8 @@ pub(super) enum Failure {
         "cannot run again: a weight or another tensor that it read, of shape {0:?}, was changed in place; {CHANGE_LATER}"
     )]
     ReadChanged(Vec<i64>),
+    #[error("cannot run again: its module was changed with `with_mut` since its forward; change it after backward")]
+    Edited,
     #[error("saved a tensor for backward, {0}, that was then changed in place; {CHANGE_LATER}")]
     SavedChanged(String),
     #[error("saved {} for backward the first time and {again} the second; {SAME_WORK}", counted(*first as u64, "tensor"))]

@@ -7,6 +7,7 @@ mod failure;
 mod segment;
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tch::Tensor;
@@ -44,11 +45,18 @@ pub struct Checkpoint<M> {
 /// ```
 #[track_caller]
 pub fn checkpoint<M>(module: M) -> Checkpoint<M> {
-    Checkpoint { module: Arc::new(Shared(Mutex::new(module))), at: Location::caller() }
+    Checkpoint {
+        module: Arc::new(Shared { module: Mutex::new(module), edits: AtomicU64::new(0) }),
+        at: Location::caller(),
+    }
 }
 
 /// A module is not `Sync`, and backward may run it on another thread.
-struct Shared<M>(Mutex<M>);
+struct Shared<M> {
+    module: Mutex<M>,
+    /// How often `with_mut` has been called.
+    edits: AtomicU64,
+}
 
 impl<M> Shared<M> {
     /// Fails, where waiting would never end, if this thread or the one that it works for has the module.
@@ -58,17 +66,24 @@ impl<M> Shared<M> {
             return Err(Failure::Reentered);
         }
         let _held = Carried::new(Cargo::Lock, id);
-        Ok(work(&mut lock(&self.0)))
+        Ok(work(&mut lock(&self.module)))
     }
 }
 
 impl<M> Checkpoint<M> {
-    /// Gives `work` the module itself, with no checkpointing: to read a field, or to change one between steps.
+    /// Gives `work` the module itself, with no checkpointing.
     ///
     /// # Panics
     /// If it is called from inside the module.
     #[track_caller]
-    pub fn with<T>(&self, work: impl FnOnce(&mut M) -> T) -> T {
+    pub fn with<T>(&self, work: impl FnOnce(&M) -> T) -> T {
+        self.or_panic(self.module.with(|module| work(module)))
+    }
+
+    /// As [`with`](Self::with), to change the module between steps. The backward of an earlier forward then fails.
+    #[track_caller]
+    pub fn with_mut<T>(&self, work: impl FnOnce(&mut M) -> T) -> T {
+        self.module.edits.fetch_add(1, Ordering::Relaxed);
         self.or_panic(self.module.with(work))
     }
 
@@ -104,7 +119,11 @@ impl<M: Send + 'static> Checkpoint<M> {
         forward: impl Fn(&M, &[Tensor]) -> Vec<Tensor> + Send + 'static,
     ) -> Vec<Tensor> {
         let (module, forward) = (self.module.clone(), Mutex::new(forward));
-        let forward = move |inputs: &[Tensor]| module.with(|module| lock(&forward)(module, inputs));
+        let edits = module.edits.load(Ordering::Relaxed);
+        let forward = move |inputs: &[Tensor]| {
+            let is_unchanged = || module.edits.load(Ordering::Relaxed) == edits;
+            module.with(|module| is_unchanged().then(|| lock(&forward)(module, inputs)))?.ok_or(Failure::Edited)
+        };
         let inputs: Vec<_> = inputs.iter().map(|input| input.shallow_clone()).collect();
         self.or_panic(if sys::grad_enabled() {
             Segment::run(Box::new(forward), &inputs, self.at)
@@ -135,6 +154,6 @@ impl<M: ModuleT + 'static> ModuleT for Checkpoint<M> {
 
 impl<M: fmt::Debug> fmt::Debug for Checkpoint<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Checkpoint").field(&self.module.0).finish()
+        f.debug_tuple("Checkpoint").field(&self.module.module).finish()
     }
 }

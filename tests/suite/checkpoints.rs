@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rstest::rstest;
-use tch::nn::{Module, ModuleT, RNN};
+use tch::nn::{Module, ModuleT, OptimizerConfig, RNN};
 use tch::{Kind, Tensor, nn};
 use tch_flops::{__autocast_on_cpu, Flops, ModuleTracker, Report, checkpoint, named, scope};
 
@@ -124,6 +124,14 @@ fn input_gradient(output: &Tensor, x: &Tensor, create_graph: bool) -> Tensor {
 })]
 #[case::gradient_penalty(|r: &Runner, x: &Tensor| backward(input_gradient(&r.segment(x, Runner::both), x, true).square()))]
 #[case::penalty_inside(|r: &Runner, x: &Tensor| backward(r.segment(x, |r, x| input_gradient(&r.both(x), x, true).square())))]
+#[case::backward_inside(|r: &Runner, x: &Tensor| backward(r.segment(x, |r, x| (backward(r.a(&x.detach())), r.b(x)).1)))]
+#[case::frozen_and_unfrozen_before_backward(|r: &Runner, x: &Tensor| {
+    let train = |a: bool| { let layers = r.model.lock().unwrap(); drop((layers.a.ws.set_requires_grad(a), layers.b.ws.set_requires_grad(!a))) };
+    train(true);
+    let output = r.segment(x, Runner::both);
+    train(false);
+    backward(output);
+})]
 #[case::input_alone(|r: &Runner, x: &Tensor| backward(input_gradient(&r.segment(x, Runner::both), x, false) * x))]
 #[case::autocast(|r: &Runner, x: &Tensor| backward(__autocast_on_cpu(|| r.segment(x, Runner::both))))]
 #[case::autocast_with_a_cached_cast(|r: &Runner, x: &Tensor| backward(__autocast_on_cpu(|| r.segment(&r.a(x), Runner::both))))]
@@ -275,4 +283,46 @@ fn a_backward_that_needs_the_running_module_is_an_error_and_no_deadlock() {
         block.with(|_| failure(output)),
         "was needed while its module was already running; do not call a checkpoint, or backward through it, from inside itself"
     );
+}
+
+#[rstest]
+#[case::sgd(|vs: &nn::VarStore| nn::Sgd::default().build(vs, 0.1).unwrap().step())]
+#[case::adam(|vs: &nn::VarStore| nn::Adam::default().build(vs, 0.1).unwrap().step())]
+#[case::swapped(|vs: &nn::VarStore| vs.variables()["fc.weight"].shallow_clone().set_data(&ones(&[16, 16])))]
+fn a_weight_that_changes_with_no_new_version_is_an_error_too(#[case] change: fn(&nn::VarStore)) {
+    let vs = store();
+    let block = named("block", checkpoint(nn::seq().add(layer(&vs, "fc")).add_fn(Tensor::tanh)));
+    backward(block.forward_t(&leaf(&[4, 16]), true));
+    let output = block.forward_t(&leaf(&[4, 16]), true);
+    change(&vs);
+    assert!(
+        failure(output).starts_with("cannot run again: a weight or another tensor that it read, of shape [16, 16],")
+    );
+}
+
+#[test]
+fn a_module_edited_before_backward_is_an_error() {
+    let block = checkpoint(2.);
+    let output =
+        (scope("block"), block.run(&[&leaf(&[4])], |&gain, inputs| vec![(&inputs[0] * gain).sin()])).1.remove(0);
+    block.with_mut(|gain| *gain = 3.);
+    assert_eq!(
+        failure(output),
+        "cannot run again: its module was changed with `with_mut` since its forward; change it after backward"
+    );
+}
+
+#[test]
+fn a_later_training_forward_does_not_reach_an_earlier_segments_statistics() {
+    let gradient = |trains_in_between: bool| {
+        let vs = store();
+        let norm =
+            nn::batch_norm1d(vs.root(), 16, nn::BatchNormConfig { ws_init: nn::Init::Const(1.), ..Default::default() });
+        let (block, x) = (checkpoint(nn::seq_t().add(norm).add_fn(Tensor::tanh)), leaf(&[4, 16]));
+        let output = block.forward_t(&x, false);
+        drop(block.forward_t(&(&x * 5. + 3.), trains_in_between));
+        backward(output);
+        bits(&x.grad())
+    };
+    assert_eq!(gradient(true), gradient(false));
 }

@@ -32,11 +32,13 @@ class Arguments {
     return value && value->isDouble() && value->toDouble() == 0;
   }
 
+  bool is_statistic(size_t i) const { return name(i) == "running_mean" || name(i) == "running_var"; }
+
   // Batch norm updates its statistics without declaring it.
   bool writes(size_t i) const {
     const auto* alias = schema_[i].alias_info();
     if (alias && alias->isWrite()) return true;
-    if (name(i) != "running_mean" && name(i) != "running_var") return false;
+    if (!is_statistic(i)) return false;
     return !find("grad_out") && !find("grad_output") && !is_false("training") && !is_false("use_input_stats");
   }
 

@@ -1,6 +1,7 @@
 // Records what a checkpointed segment depends on, and gives a second run the same surroundings.
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
 
@@ -63,6 +64,20 @@ struct Unseen {
   c10::AutoGradMode grad{false};
 };
 
+// A copy of a tensor's whole storage.
+at::Tensor bytes_of(const at::Tensor& tensor) {
+  Unseen unseen;
+  return at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage()).clone();
+}
+
+// A few of a weight's bytes. libtorch's SGD writes through `.data()`, which no version counter sees.
+at::Tensor sample_of(const at::Tensor& weight) {
+  constexpr int64_t kSamples = 64;
+  Unseen unseen;
+  int64_t count = std::min(weight.numel(), kSamples);
+  return weight.tensor_data().as_strided({count}, {weight.numel() / count}).clone(at::MemoryFormat::Contiguous).view(at::kByte);
+}
+
 // What the first run saw. It holds no activation.
 struct Recording {
   struct Read {
@@ -70,6 +85,9 @@ struct Recording {
     uint32_t version;
     const c10::StorageImpl* storage;
     std::vector<int64_t> shape;
+    WeakTensor tensor;
+    bool requires_grad;
+    at::Tensor sample;  // of a trainable weight
   };
   struct Outside {
     WeakStorage pin;    // keeps the address from being used again
@@ -116,13 +134,13 @@ struct Run {
     auto* impl = tensor.unsafeGetTensorImpl();
     if (!storage || made.count(storage) || impl->is_wrapped_number() || tensor.is_inference() || tensor.is_nested()) return;
     auto& outside = recording->outside.try_emplace(storage, Recording::Outside{tensor.storage().getWeakStorageImpl(), {}}).first->second;
-    if (written && !tensor.requires_grad() && !outside.before.defined()) {
-      Unseen unseen;
-      outside.before = at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage()).clone();
-    }
+    if (written && !tensor.requires_grad() && !outside.before.defined()) outside.before = bytes_of(tensor);
     if (!recording->reads.count(impl)) {
       const auto& counter = impl->version_counter();
-      recording->reads.emplace(impl, Recording::Read{counter, counter.current_version(), storage, tensor.sizes().vec()});
+      bool sampled = tensor.requires_grad() && tensor.is_leaf() && tensor.numel() > 0 && tensor.is_non_overlapping_and_dense();
+      recording->reads.emplace(impl, Recording::Read{counter, counter.current_version(), storage, tensor.sizes().vec(),
+                                                     WeakTensor(tensor.getIntrusivePtr()), tensor.requires_grad(),
+                                                     sampled ? sample_of(tensor) : at::Tensor()});
     }
   }
 
@@ -131,8 +149,19 @@ struct Run {
     if (storage && !recording->outside.count(storage)) made.insert(storage);
   }
 
-  at::Tensor redirected(const at::Tensor& tensor) {
-    auto found = scratch.find(storage_of(tensor));
+  // The argument as the first run saw it: frozen or not as it was then, and on a copy if the replay writes to it.
+  at::Tensor redirected(const at::Tensor& tensor, bool written) {
+    std::lock_guard lock(mutex);
+    auto read = recording->reads.find(tensor.unsafeGetTensorImpl());
+    if (read != recording->reads.end() && tensor.is_leaf() && read->second.requires_grad != tensor.requires_grad()) {
+      return tensor.tensor_data().set_requires_grad(read->second.requires_grad);
+    }
+    const auto* storage = storage_of(tensor);
+    // Such as a gradient that a backward inside the first run made.
+    if (written && storage && !tensor.requires_grad() && !tensor.is_nested() && !made.count(storage) && !scratch.count(storage)) {
+      made.insert(storage_of(scratch.emplace(storage, bytes_of(tensor)).first->second));
+    }
+    auto found = scratch.find(storage);
     if (found == scratch.end()) return tensor;
     Unseen unseen;
     return at::empty({0}, tensor.options()).set_(found->second.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
@@ -170,12 +199,15 @@ bool run_in_segment(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   if (!run) return false;
   Arguments arguments(op, *stack);
   bool top = at_top_level;
+  auto* replay = run->replay();
+  c10::SmallVector<const c10::StorageImpl*, 8> given;
   for (size_t i = 0; top && i < arguments.size(); ++i) {
-    if (auto* replay = run->replay(); replay && !replay->scratch.empty()) {
-      map_tensors(arguments[i], [&](const at::Tensor& tensor) { return replay->redirected(tensor); });
-    }
+    if (replay) map_tensors(arguments[i], [&](const at::Tensor& tensor) { return replay->redirected(tensor, arguments.writes(i)); });
     each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-      run->each_first_run([&](Run& first) { first.note_argument(tensor, arguments.writes(i)); });
+      given.push_back(storage_of(tensor));
+      // A later forward in training mode changes statistics, and no version counter sees it.
+      bool copied = arguments.writes(i) || arguments.is_statistic(i);
+      run->each_first_run([&](Run& first) { first.note_argument(tensor, copied); });
     });
   }
   run->note_draw(op, arguments);
@@ -185,7 +217,12 @@ bool run_in_segment(const c10::OperatorHandle& op, c10::DispatchKeySet keys, tor
   }
   if (!top) return true;
   for (const auto& result : torch::jit::last(*stack, op.schema().returns().size())) {
-    each_tensor(result, [&](const at::Tensor& tensor) { run->each_first_run([&](Run& first) { first.note_result(tensor); }); });
+    each_tensor(result, [&](const at::Tensor& tensor) {
+      run->each_first_run([&](Run& first) { first.note_result(tensor); });
+      if (!replay || std::count(given.begin(), given.end(), storage_of(tensor))) return;
+      std::lock_guard lock(replay->mutex);
+      replay->made.insert(storage_of(tensor));
+    });
   }
   return true;
 }
@@ -236,7 +273,7 @@ ActiveRun* tf_run_begin(const SharedRecording* recording) noexcept {
     run->cpu = copy_of(*first.cpu_start);
     for (const auto& [storage, outside] : first.outside) {
       Unseen unseen;
-      if (outside.before.defined()) run->scratch.emplace(storage, outside.before.clone());
+      if (outside.before.defined()) run->made.insert(storage_of(run->scratch[storage] = outside.before.clone()));
     }
     active = std::make_unique<ActiveRun>(run);
     // A cast cached now would keep the replay's graph alive, and hand it to later forwards.
@@ -283,11 +320,29 @@ void tf_run_free(ActiveRun* active) noexcept { delete active; }
 // Finds a tensor that the segment read from outside and that has changed since.
 bool tf_recording_changed(const SharedRecording* recording, Slice<int64_t>* shape) noexcept {
   const Recording::Read* largest = nullptr;
-  for (const auto& [tensor, read] : (*recording)->reads) {
-    bool replayed_on_a_copy = (*recording)->outside.at(read.storage).before.defined();
-    if (replayed_on_a_copy || read.counter.current_version() == read.version) continue;
+  auto blame = [&](const Recording::Read& read) {
     if (!largest || read.shape > largest->shape) largest = &read;
-  }
+  };
+  std::vector<const Recording::Read*> sampled;
+  std::vector<at::Tensor> before, now;
+  protect([&] {
+    Unseen unseen;
+    for (const auto& [address, read] : (*recording)->reads) {
+      at::Tensor tensor(read.tensor.lock());
+      bool replayed_on_a_copy = (*recording)->outside.at(read.storage).before.defined();
+      if ((tensor.defined() && storage_of(tensor) != read.storage) || (!replayed_on_a_copy && read.counter.current_version() != read.version)) {
+        blame(read);
+      } else if (tensor.defined() && read.sample.defined()) {
+        sampled.push_back(&read), before.push_back(read.sample), now.push_back(sample_of(tensor));
+      }
+    }
+    // One comparison for all, since each waits for the device.
+    bool one_device = std::all_of(now.begin(), now.end(), [&](auto& sample) { return sample.device() == now[0].device(); });
+    if (now.empty() || (one_device && at::cat(before).equal(at::cat(now)))) return;
+    for (size_t i = 0; i < now.size(); ++i) {
+      if (!before[i].equal(now[i])) blame(*sampled[i]);
+    }
+  });
   if (largest) *shape = {largest->shape.data(), largest->shape.size()};
   return largest;
 }
