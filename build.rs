@@ -67,8 +67,11 @@ fn build(lib: &Path) -> Result<(), String> {
     println!("cargo::rustc-link-arg=-Wl,-rpath,{}", lib.display());
     if env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
         // Nothing names a symbol of libtorch_cuda, so the linker would drop it, and CUDA with it.
-        println!("cargo::rustc-link-arg=-Wl,--no-as-needed");
-        println!("cargo::rustc-link-arg=-ltorch");
+        // The command and the benchmarks use the CPU alone, and loading CUDA's libraries takes 300 MB.
+        for targets in ["tests", "examples"] {
+            println!("cargo::rustc-link-arg-{targets}=-Wl,--no-as-needed");
+            println!("cargo::rustc-link-arg-{targets}=-ltorch");
+        }
     }
     Ok(())
 }

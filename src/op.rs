@@ -110,6 +110,18 @@ impl<'a> Value<'a> {
     }
 }
 
+/// The larger operator that a call is a part of, where that changes its cost.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Part {
+    Whole,
+    /// Of an unfused causal attention with these query and key lengths.
+    CausalAttention([i64; 2]),
+    /// One of the three real convolutions that libtorch makes of a complex one.
+    ComplexConvolution {
+        is_first: bool,
+    },
+}
+
 /// The name and the argument names of one operator overload.
 #[derive(Clone, Debug)]
 pub(crate) struct Schema {

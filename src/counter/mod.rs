@@ -1,9 +1,11 @@
 //! The counter, its guard, and the running count.
 
+mod books;
 mod count;
 mod ledger;
 mod observer;
 mod pricing;
+mod problems;
 mod tracker;
 
 use std::fmt;

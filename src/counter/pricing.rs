@@ -54,6 +54,10 @@ impl Pricing {
         Ok(())
     }
 
+    pub fn overrides_a_product(&self) -> bool {
+        self.formulas.keys().any(|operator| operator.ends_with("mm"))
+    }
+
     /// Where the user's formula for an operator was given.
     pub fn formula_at(&self, operator: &str) -> Option<Location> {
         self.formulas.get(operator).map(|&(_, at)| at)

@@ -9,7 +9,7 @@ use super::{FlopCounter, Guard, OperatorEvent, observer};
 use crate::Error;
 use crate::hierarchy::OpenScopes;
 use crate::op::Phase;
-use crate::sys::{Cargo, NodeId};
+use crate::sys::NodeId;
 use crate::util::lock;
 
 /// Where a thread is in a model.
@@ -92,7 +92,7 @@ impl ModuleTracker {
             return position;
         }
         let node = NodeId::running();
-        let phase = phase_of(Cargo::Replay.is_carried(), node);
+        let phase = phase_of(node);
         let Some(node) = node.filter(|_| phase == Phase::Backward) else {
             return Position { path: OpenScopes::now().path(), phase };
         };

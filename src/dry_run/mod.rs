@@ -25,7 +25,8 @@ thread_local! {
 /// Runs `work` on shapes alone: its tensors take no memory, and no arithmetic is done.
 ///
 /// Build the model and count a step inside it. Any device may be asked for. Other threads run for real, and so
-/// does this one afterwards. A real tensor from outside may be used, and is never changed.
+/// does this one afterwards. A real tensor from outside may be used, and is never changed. Do not save
+/// weights inside it: `VarStore::save` would overwrite its file with one that has no values.
 ///
 /// ```
 /// use tch::{Device, Kind, Tensor, nn, nn::Module};

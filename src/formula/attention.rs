@@ -95,7 +95,7 @@ impl Mask {
 }
 
 /// The unmasked share of a product that runs over the whole square of an unfused causal attention.
-pub(crate) fn causal_share(flops: u128, [queries, keys]: [i64; 2]) -> u128 {
+pub(super) fn causal_share(flops: u128, [queries, keys]: [i64; 2]) -> u128 {
     let unmasked = Mask { after: Some(0), ..Mask::default() }.pairs(queries, keys);
     flops / (count(queries) * count(keys)).0 * unmasked.0
 }

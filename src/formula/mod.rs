@@ -11,11 +11,10 @@ mod tests;
 
 use std::num::Saturating;
 
-pub(crate) use attention::causal_share;
 pub(crate) use class::Class;
 use smallvec::SmallVec;
 
-use crate::op::{Call, Causal, Dtype, Layout, Schema, TensorInfo, Value};
+use crate::op::{Call, Causal, Dtype, Flops, Layout, Part, Schema, TensorInfo, Value};
 
 const FLOPS_PER_MULTIPLY_ADD: u128 = 2;
 const FLOPS_PER_COMPLEX_MULTIPLY_ADD: u128 = 8;
@@ -147,8 +146,37 @@ impl Bound {
             Price::Work(price) => Cost { work: price(&operands)?, rebuild: count(0) },
             Price::WithRebuild(price) => price(&operands)?,
         };
-        let complex = self.dtype(call) == Dtype::Complex;
-        let each = Saturating(if complex { FLOPS_PER_COMPLEX_MULTIPLY_ADD } else { FLOPS_PER_MULTIPLY_ADD });
+        let each = flops_per_multiply_add(self.dtype(call));
         Some(Cost { work: (cost.work * each).0, rebuild: (cost.rebuild * each).0 })
+    }
+}
+
+fn flops_per_multiply_add(dtype: Dtype) -> Count {
+    Saturating(if dtype == Dtype::Complex { FLOPS_PER_COMPLEX_MULTIPLY_ADD } else { FLOPS_PER_MULTIPLY_ADD })
+}
+
+/// `mm`, `bmm` or `addmm` of dense tensors, from the left one's elements and the right one's columns.
+pub(crate) fn dense_product(elements: i64, columns: i64, dtype: Dtype) -> Cost {
+    Cost { work: (count(elements) * count(columns) * flops_per_multiply_add(dtype)).0, rebuild: 0 }
+}
+
+/// What a call is charged as a part of a larger operator, given what it costs alone.
+pub(crate) fn as_part(
+    part: Part,
+    causal: Causal,
+    operator: &str,
+    dtype: Dtype,
+    flops: Option<Flops>,
+) -> (Dtype, Option<Flops>) {
+    match part {
+        Part::CausalAttention(lengths) if causal == Causal::Unmasked && operator.ends_with("mm") => {
+            let share = |flops| if flops == u128::MAX { flops } else { attention::causal_share(flops, lengths) };
+            (dtype, flops.map(|flops| Flops::new(share(flops.forward), share(flops.backward), share(flops.recompute))))
+        }
+        // A complex multiply-add is four real ones, so the first of the three stands for two.
+        Part::ComplexConvolution { is_first } => {
+            (Dtype::Complex, flops.map(|flops| if is_first { flops + flops } else { flops }))
+        }
+        _ => (dtype, flops),
     }
 }

@@ -34,6 +34,13 @@ pub(super) fn two_products(op: &Operands<'_>) -> Option<Count> {
     Some(product(op)? + multiply(op.tensor(2)?, op.tensor(3)?)?)
 }
 
+/// One multiply-add per element of the broadcast operands.
+pub(super) fn vector_dots(op: &Operands<'_>) -> Option<Count> {
+    let (left, right) = (op.tensor(0)?, op.tensor(1)?);
+    let size = |dim| left.size_from_end(dim).filter(|&size| size != count(1)).or(right.size_from_end(dim));
+    Some((1..=left.shape.len().max(right.shape.len())).filter_map(size).product())
+}
+
 pub(super) fn outer(op: &Operands<'_>) -> Option<Count> {
     Some(op.tensor(0)?.elements() * op.tensor(1)?.elements())
 }

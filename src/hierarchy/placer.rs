@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::timeline::{Found, Placed, Timelines};
 use super::tree::{RowId, Tree, parts};
 use super::{Names, Weights};
+use crate::op::Part;
 use crate::sys::{NodeId, WeakNode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +89,10 @@ impl Placer {
 
     pub fn was_cut(&self) -> bool {
         self.rows.was_cut || self.scope_paths.was_cut
+    }
+
+    pub fn watches_nodes(&self) -> bool {
+        self.timelines.watches_nodes()
     }
 
     pub fn previous(&self) -> Option<RowId> {
@@ -227,7 +232,7 @@ impl Placer {
     pub fn look_up(&mut self, node: NodeId) -> Found {
         match self.timelines.look_up(node) {
             Found::Recent if self.scopes() != RowId::ROOT => {
-                Found::At(Placed { spot: self.weightless(), causal: None })
+                Found::At(Placed { spot: self.weightless(), part: Part::Whole })
             }
             found => found,
         }

@@ -3,10 +3,13 @@
 use std::ops::Range;
 
 use super::{Place, RowId, Spot, Tree};
+use crate::op::Part;
 use crate::sys::{NodeId, WeakNode};
 
 /// The first stretches are never dropped, so a step shorter than this never pays for weak references to its nodes.
 const ALWAYS_KEPT: usize = 2048;
+/// So are these, which were noted before that limit was seen to be passed.
+const IN_FLIGHT: usize = 256;
 /// Of the stretches that have no node to watch, this many of the latest are kept.
 const RECENT: usize = 2048;
 /// So are those within this many nodes of a graph that is alive.
@@ -16,8 +19,7 @@ const NEARBY: u64 = 256;
 #[derive(Clone, Debug)]
 pub(crate) struct Placed {
     pub spot: Spot,
-    /// The lengths of the unfused causal attention that it was a part of.
-    pub causal: Option<[i64; 2]>,
+    pub part: Part,
 }
 
 pub(crate) enum Found {
@@ -62,7 +64,7 @@ impl Timeline {
             return;
         }
         self.forget_dead_graphs();
-        let (old, mut index) = (ALWAYS_KEPT..self.unwatched.len() - RECENT, 0..);
+        let (old, mut index) = (ALWAYS_KEPT + IN_FLIGHT..self.unwatched.len() - RECENT, 0..);
         self.unwatched.retain(|Stretch { nodes, .. }| {
             let next_alive = || first_from(&self.watched, nodes.start.saturating_sub(NEARBY), |(stretch, _)| stretch);
             !index.next().is_some_and(|index| old.contains(&index))
@@ -105,6 +107,10 @@ impl Timelines {
         &mut self.threads[index]
     }
 
+    pub fn watches_nodes(&self) -> bool {
+        self.threads.iter().any(|timeline| timeline.unwatched.len() >= ALWAYS_KEPT)
+    }
+
     /// Other threads also work for other counts, so only their counted operators are known.
     pub fn has_unclaimed(&self, now: NodeId) -> bool {
         now.thread == self.start.thread && now.number > self.threads[0].seen
@@ -118,7 +124,7 @@ impl Timelines {
         let timeline = &mut self.threads[0];
         let nodes = std::mem::replace(&mut timeline.seen, now.number)..now.number;
         if let Some(spot) = spot {
-            timeline.push(Stretch { nodes, placed: Placed { spot, causal: None }, is_group: false });
+            timeline.push(Stretch { nodes, placed: Placed { spot, part: Part::Whole }, is_group: false });
         }
     }
 
@@ -143,7 +149,7 @@ impl Timelines {
         let row = if let Spot::Known(place) = placed.spot { Some(place.row) } else { None };
         let guess = |row: RowId| Spot::Known(Place::inferred(row));
         if node.number >= timeline.seen {
-            let placed = Placed { spot: row.map_or(placed.spot, guess), causal: None };
+            let placed = Placed { spot: row.map_or(placed.spot, guess), part: Part::Whole };
             return timeline.push(Stretch { nodes: node.number..node.number + 1, placed, is_group: true });
         }
         let group = timeline.unwatched.last_mut().filter(|last| last.is_group && last.nodes.start == node.number);

@@ -8,7 +8,7 @@ use super::lookalike::Lookalike;
 use super::names::{Identity, Names};
 use super::tree::{RowId, Tree};
 use crate::report::Parameters;
-use crate::sys::{Memory, TensorRef, WeakStorage};
+use crate::sys::{Memory, TensorRef, Version, WeakStorage};
 
 /// Where each weight's data is.
 #[derive(Debug)]
@@ -53,7 +53,7 @@ pub(crate) struct Weights {
     pub names: Arc<Names>,
     storages: Arc<Storages>,
     /// Storages that hold a copy of a weight, or that were found to look like one.
-    copies: FxHashMap<usize, (WeakStorage, usize)>,
+    copies: FxHashMap<usize, (WeakStorage, Version, usize)>,
     prune_at: usize,
     /// The row that each weight was first used in.
     homes: Vec<Option<RowId>>,
@@ -70,7 +70,11 @@ impl Weights {
         by_address(tensor.tensor)
             .or_else(|| by_address(tensor.base))
             .or_else(|| self.storages.find(&self.names, tensor))
-            .or_else(|| self.copies.get(&tensor.storage).map(|&(_, weight)| weight))
+            .or_else(|| {
+                self.copies
+                    .get(&tensor.storage)
+                    .and_then(|(_, version, weight)| (!version.has_changed()).then_some(*weight))
+            })
     }
 
     /// The index of the weight that `tensor` is, or is a view, a cast or a copy of.
@@ -91,7 +95,8 @@ impl Weights {
         let candidates = self.names.by_shape.get(&base.size())?;
         let seen = Lookalike::of(&base)?;
         let resembles = |&weight: &usize| matches!(&self.names.weights[weight].0.identity, Identity::Like(like) if like.resembles(&seen));
-        let weight = candidates.iter().copied().find(resembles)?;
+        // Of two that look alike either could be meant, so the work is placed as if it had no weight.
+        let [weight] = candidates.iter().copied().filter(resembles).collect::<Vec<_>>()[..] else { return None };
         self.remember(tensor, weight);
         Some(weight)
     }
@@ -111,19 +116,17 @@ impl Weights {
 
     fn remember(&mut self, tensor: TensorRef<'_>, weight: usize) {
         if self.copies.len() >= self.prune_at {
-            self.copies.retain(|_, (storage, _)| storage.is_alive());
+            self.copies.retain(|_, (storage, ..)| storage.is_alive());
             self.prune_at = 2 * self.copies.len() + 64;
         }
         if let Some(storage) = tensor.weak_storage() {
-            self.copies.insert(tensor.memory().storage, (storage, weight));
+            self.copies.insert(tensor.memory().storage, (storage, tensor.version(), weight));
         }
     }
 
-    /// Puts a weight's parameters in `row`, unless it has been used before. True if it had not.
-    pub fn use_in(&mut self, weight: usize, row: RowId) -> bool {
-        let is_first = self.homes[weight].is_none();
+    /// Puts a weight's parameters in `row`, unless it has been used before.
+    pub fn use_in(&mut self, weight: usize, row: RowId) {
         self.homes[weight].get_or_insert(row);
-        is_first
     }
 
     pub fn none_was_used(&self) -> bool {

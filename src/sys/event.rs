@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 
 use super::ffi::{self, ValueKind};
-use super::{Cargo, Operator, TensorRef};
-use crate::op::{Call, Dtype, Layout, TensorInfo, Value};
+use super::{Operator, TensorRef};
+use crate::op::{Call, Dtype, Layout, Part, TensorInfo, Value};
 
 /// Identifies an autograd node: each thread numbers the nodes that it makes.
 #[repr(C)]
@@ -27,6 +27,47 @@ impl NodeId {
 
     fn real(self) -> Option<Self> {
         (self.thread != 0).then_some(self)
+    }
+}
+
+/// The short form of a call of `mm`, `bmm` or `addmm` on dense tensors, outside autocast, segments and dry runs.
+pub(crate) struct Product<'a>(&'a ffi::Product);
+
+impl<'a> Product<'a> {
+    /// # Safety
+    /// The tensors of `raw` must be alive for `'a`, and `raw.op` must be an `Operator`.
+    pub(super) unsafe fn new(raw: &'a ffi::Product) -> Self {
+        Self(raw)
+    }
+
+    pub fn operator(&self) -> &'static Operator {
+        // SAFETY: `new`'s contract. Operators are never freed.
+        unsafe { &*self.0.op.cast() }
+    }
+
+    /// The left, the right and the bias.
+    pub fn operands(&self) -> [Option<TensorRef<'a>>; 3] {
+        // SAFETY: `new`'s contract.
+        self.0.operands.map(|tensor| unsafe { TensorRef::from_raw(tensor) })
+    }
+
+    /// The left operand's elements and the right one's columns.
+    pub fn sizes(&self) -> (i64, i64) {
+        (self.0.elements, self.0.columns)
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        dtype(self.0.dtype)
+    }
+
+    /// As [`Event::running`].
+    pub fn running(&self) -> Option<NodeId> {
+        self.0.running.real()
+    }
+
+    /// As [`Event::nodes`].
+    pub fn nodes(&self) -> (u64, std::ops::Range<u64>) {
+        (self.0.before.thread, self.0.before.number..self.0.after)
     }
 }
 
@@ -60,10 +101,6 @@ impl<'a> Event<'a> {
         (self.raw.before.thread, self.raw.before.number..self.raw.after)
     }
 
-    pub fn is_replayed(&self) -> bool {
-        self.handles().iter().any(|&handle| Cargo::Replay.is(handle))
-    }
-
     pub(super) fn handles(&self) -> &'a [u64] {
         // SAFETY: `read`'s contract.
         unsafe { self.raw.carried.get() }
@@ -86,9 +123,12 @@ impl<'a> Event<'a> {
         self.raw.lent.into_iter().filter_map(|tensor| unsafe { TensorRef::from_raw(tensor) })
     }
 
-    /// The query and key lengths of the unfused causal attention that this call is a part of.
-    pub fn causal_lengths(&self) -> Option<[i64; 2]> {
-        (self.raw.causal[0] > 0 && self.raw.causal[1] > 0).then_some(self.raw.causal)
+    pub fn part(&self) -> Part {
+        match (self.raw.complex_part, self.raw.causal) {
+            (part @ 1.., _) => Part::ComplexConvolution { is_first: part == 1 },
+            (_, lengths) if lengths.iter().all(|&length| length > 0) => Part::CausalAttention(lengths),
+            _ => Part::Whole,
+        }
     }
 
     pub fn autocasts(&self) -> bool {

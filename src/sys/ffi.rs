@@ -87,6 +87,20 @@ pub(super) struct Event {
     pub autocast: bool,
     pub tf32_matmul: bool,
     pub tf32_cudnn: bool,
+    pub complex_part: u8,
+}
+
+#[repr(C)]
+pub(super) struct Product {
+    pub op: *const Opaque,
+    pub sink: u64,
+    pub operands: [*const C_tensor; 3],
+    pub elements: i64,
+    pub columns: i64,
+    pub running: NodeId,
+    pub before: NodeId,
+    pub after: u64,
+    pub dtype: i8,
 }
 
 #[repr(C)]
@@ -96,12 +110,13 @@ pub(super) struct Shaped {
     pub shape: Slice<i64>,
 }
 
-const _: () = assert!(size_of::<Value>() == 56 && size_of::<Event>() == 136);
+const _: () = assert!(size_of::<Value>() == 56 && size_of::<Event>() == 136 && size_of::<Product>() == 104);
 const _: () = assert!(size_of::<Memory>() == 64 && size_of::<Shaped>() == 24);
 
 #[repr(C)]
 pub(super) struct Calls {
     pub observe: unsafe extern "C" fn(&Event),
+    pub product: unsafe extern "C" fn(&Product) -> bool,
     pub claims: unsafe extern "C" fn(*const Opaque, u64) -> bool,
     pub copied: unsafe extern "C" fn(*const C_tensor, *const C_tensor, Slice<u64>),
     pub pack: unsafe extern "C" fn(*const Opaque, *const C_tensor) -> *mut Opaque,

@@ -14,7 +14,7 @@ mod tensor;
 
 pub(crate) use carry::{Cargo, Carried};
 pub(crate) use dry_run::{DryRun, DryRunHooks, Kind, Refusal, ShapeFunction, Shaped};
-pub(crate) use event::{Event, NodeId};
+pub(crate) use event::{Event, NodeId, Product};
 pub(crate) use operators::{Interest, Operator, hook, operators};
 pub(crate) use saved::{Saved, Saver, current_saver, with_saver};
 pub(crate) use script::{inner_module, spying};

@@ -81,6 +81,7 @@ fn register(operator: &'static Operator, interest: Interest) -> Result<(), Strin
 fn install() -> Result<(), String> {
     let calls = ffi::Calls {
         observe: sink::observe,
+        product: sink::product,
         claims: sink::claims,
         copied: sink::copied,
         pack: saved::pack,

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::ffi::{self, C_tensor, Opaque, Slice, contained};
-use super::{Cargo, Carried, Event, Operator, TensorRef, carry};
+use super::{Cargo, Carried, Event, Operator, Product, TensorRef, carry};
 use crate::op::{Dtype, Flops, Location};
 use crate::util::lock;
 
@@ -14,6 +14,8 @@ use crate::util::lock;
 pub(crate) trait Sink: Send + Sync {
     /// An operator has run.
     fn operator(&self, event: &Event<'_>);
+    /// A plain product has run. False asks for the whole event instead.
+    fn product(&self, product: &Product<'_>) -> bool;
     /// Whether to see an offered operator whole, and not its parts.
     fn claims(&self, operator: &Operator) -> bool;
     /// `to` now holds a cast or a copy of `from`.
@@ -91,6 +93,12 @@ pub(super) unsafe extern "C" fn observe(raw: &ffi::Event) {
         |event: &Event<'_>| event.handles().iter().filter_map(|&h| find(h)).for_each(|sink| sink.operator(event));
     // SAFETY: the kernel holds the call's arguments and results until this returns, and `op` came from `hook`.
     contained(|| unsafe { Event::read(raw, deliver) });
+}
+
+pub(super) unsafe extern "C" fn product(raw: &ffi::Product) -> bool {
+    // SAFETY: the kernel holds the operands until this returns, and `op` came from `hook`.
+    let product = unsafe { Product::new(raw) };
+    contained(|| find(raw.sink).is_some_and(|sink| sink.product(&product))).unwrap_or(false)
 }
 
 pub(super) unsafe extern "C" fn claims(op: *const Opaque, handle: u64) -> bool {

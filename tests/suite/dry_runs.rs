@@ -324,3 +324,8 @@ fn weights_can_be_loaded_inside_and_saving_them_makes_up_no_values(#[values("w.o
     });
     assert!(saved.is_err() || real.load(folder.path().join(format!("again-{name}"))).is_err());
 }
+
+#[test]
+fn a_counter_around_a_dry_run_says_so() {
+    assert!(count(|| dry_run(|| ones(&[4, 4]).mm(&ones(&[4, 4]))).unwrap()).is_dry_run());
+}

@@ -41,6 +41,7 @@ fn diagonal() -> Tensor {
 #[case::addmv(|| ones(&[8]).addmv(&a(), &ones(&[16])), 256)]
 #[case::dot(|| ones(&[16]).dot(&ones(&[16])), 32)]
 #[case::vdot(|| ones(&[16]).vdot(&ones(&[16])), 32)]
+#[case::vecdot(|| Tensor::linalg_vecdot(&a(), &ones(&[3, 1, 16]), -1), 3 * 256)]
 #[case::addr(|| a().addr(&ones(&[8]), &ones(&[16])), 256)]
 #[case::outer_is_element_wise(|| ones(&[8]).outer(&ones(&[16])) + ones(&[8]).ger(&ones(&[16])), 0)]
 #[case::complex(|| a().to_kind(Kind::ComplexFloat).mm(&b().to_kind(Kind::ComplexFloat)), 4 * MM)]
@@ -66,6 +67,10 @@ fn forward_costs(#[case] operator: fn() -> Tensor, #[case] flops: u128) {
 #[rstest]
 #[case::depthwise(|| leaf(&[1, 32, 8, 8]).conv2d::<Tensor>(&leaf(&[32, 1, 3, 3]), None, 1, 1, 1, 32), 110_592)]
 #[case::transposed(|| leaf(&[1, 4, 5, 5]).conv_transpose2d::<Tensor>(&leaf(&[4, 8, 2, 2]), None, 2, 0, 0, 1, 1), 19_200)]
+#[case::complex(|| {
+    let complex = |shape| leaf(shape).to_kind(Kind::ComplexFloat);
+    complex(&[1, 4, 8]).conv1d::<Tensor>(&complex(&[5, 4, 2]), None, 1, 0, 1, 1).abs()
+}, 3 * 8 * (5 * 7) * (4 * 2))]
 #[case::time_first(|| leaf(&[5, 2, 4]).conv_tbc(&leaf(&[3, 4, 6]), &leaf(&[6]), 1), 3 * 2 * (5 * 2 * 6) * (3 * 4))]
 #[case::mv(|| leaf(&[8, 16]).mv(&leaf(&[16])), 3 * 256)]
 #[case::addr(|| a().addr(&leaf(&[8]), &leaf(&[16])), 3 * 256)]

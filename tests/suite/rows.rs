@@ -238,3 +238,18 @@ fn an_in_place_product_on_a_view_keeps_its_row() {
     });
     assert_eq!(own_work(&report, LAYER), [("l", 1, 2, 0)]);
 }
+
+#[test]
+fn a_copy_stops_being_a_weight_when_it_is_changed() {
+    let vs = store();
+    let l = layer(&vs, "l");
+    let report = tch::no_grad(|| count_named(&vs, || weightless(&l.ws.narrow(0, 0, 4).copy().g_add_(&ones(&[16])))));
+    assert_eq!(own_work(&report, LAYER), [("", 1, 0, 0)]);
+}
+
+#[test]
+fn weights_that_look_alike_are_not_taken_for_one_another() {
+    let counter =
+        FlopCounter::new().with_names_like(["a.weight", "b.weight"].map(|name| (name.to_owned(), ones(&[16, 16]))));
+    assert_eq!(counter.count(|| weightless(&ones(&[4, 16]))).unwrap().1.rows()[0].inferred().forward, LAYER);
+}

@@ -98,7 +98,7 @@ fn a_script_with_batch_norm_can_be_checkpointed_step_after_step() {
             |script: &mut TrainableCModule| (script.set_eval(), bits(&script.forward_t(&ones(&[4, 16]), false))).1;
         match block {
             models::Layer::Plain(mut script) => (gradients, evaluate(&mut script)),
-            models::Layer::Checkpointed(script) => (gradients, script.with(evaluate)),
+            models::Layer::Checkpointed(script) => (gradients, script.with_mut(evaluate)),
         }
     };
     assert_eq!(train(false), train(true));

@@ -48,8 +48,21 @@ struct Event {
   const at::Tensor* lent[2] = {nullptr, nullptr};  // operands of an enclosing composite, uncast
   int64_t causal[2] = {0, 0};                      // lengths of an enclosing causal attention
   bool autocast = false, tf32_matmul = false, tf32_cudnn = false;
+  uint8_t complex_part = 0;  // from 1, within an enclosing complex convolution
 };
 static_assert(sizeof(Event) == 136);
+
+// The short form of an Event, for mm, bmm and addmm where one sink is on and nothing is unusual.
+struct Product {
+  const void* op;
+  uint64_t sink;
+  const at::Tensor* operands[3];  // left, right and bias
+  int64_t elements, columns;      // of the left and of the right
+  NodeId running, before;
+  uint64_t after;
+  int8_t dtype;
+};
+static_assert(sizeof(Product) == 104);
 
 // Where a tensor's elements are.
 struct Memory {
@@ -74,6 +87,7 @@ enum class Refusal : uint8_t { Read, Write, NoShape };
 // The calls into Rust. None of them unwinds.
 struct Rust {
   void (*observe)(const Event*);
+  bool (*product)(const Product*);
   bool (*claims)(const void* op, uint64_t carried);
   void (*copied)(const at::Tensor* from, const at::Tensor* to, Slice<uint64_t> carried);
   void* (*pack)(const void* saver, const at::Tensor*);

@@ -1,10 +1,8 @@
 // The kernels on the count key: they run an operator unchanged, then describe the call to Rust.
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
-#include <ATen/ops/clone_ops.h>
 #include <ATen/ops/copy_ops.h>
 #include <ATen/ops/linear_ops.h>
 #include <ATen/ops/matmul_ops.h>
@@ -24,12 +22,13 @@ constexpr c10::DispatchKeySet kBelowCount(c10::DispatchKeySet::FULL_AFTER, kCoun
 struct Enclosing {
   const at::Tensor* lent[2];
   int64_t causal[2];
+  uint8_t complex_part;  // the next one, from 1
 };
 thread_local Enclosing enclosing{};
 
 // Autocast may hand a kernel a cast that it cached before any counter was there to see it made.
 Enclosing lending(const at::Tensor& input, const at::Tensor& weight) {
-  return {{&weight, &input}, {enclosing.causal[0], enclosing.causal[1]}};
+  return {{&weight, &input}, {enclosing.causal[0], enclosing.causal[1]}, 0};
 }
 
 bool autocasts(c10::DispatchKeySet keys) { return keys.has_any(c10::autocast_dispatch_keyset); }
@@ -37,7 +36,7 @@ bool autocasts(c10::DispatchKeySet keys) { return keys.has_any(c10::autocast_dis
 void report(const void* op, c10::DispatchKeySet keys, NodeId before, Values& arguments, Values& results,
             Slice<uint64_t> handles) {
   arguments.add_sparse_patterns();
-  const auto& around = enclosing;
+  auto& around = enclosing;
   Event event{op, arguments.slice(), results.slice(), handles, running_node(), before, at::sequence_number::peek(),
               {around.lent[0], around.lent[1]}, {around.causal[0], around.causal[1]}, autocasts(keys)};
   if (keys.has_backend(c10::BackendComponent::CUDABit)) {
@@ -45,6 +44,7 @@ void report(const void* op, c10::DispatchKeySet keys, NodeId before, Values& arg
     protect([&] { event.tf32_matmul = at::globalContext().allowTF32CuBLAS(); });
     protect([&] { event.tf32_cudnn = at::globalContext().userEnabledCuDNN() && at::globalContext().allowTF32CuDNN(); });
   }
+  if (around.complex_part) event.complex_part = around.complex_part++;
   rust.observe(&event);
 }
 
@@ -115,6 +115,7 @@ struct Hook {
       auto given = torch::jit::last(*stack, handle.schema().arguments().size());
       first = given[0].toTensor(), second = given[1].toTensor();
       if (duty == Lend && autocasts(keys)) inside = lending(first, second);
+      if (duty == Lend && first.is_complex()) inside.complex_part = 1;
       if (duty == Causal && given[*handle.schema().argumentIndexWithName("is_causal")].toBool() &&
           !first.is_nested() && first.dim() >= 2 && second.dim() >= 2) {
         inside.causal[0] = first.size(-2), inside.causal[1] = second.size(-2);
@@ -136,9 +137,23 @@ struct Boxed final : c10::OperatorKernel {
 
 void note_copy(const at::Tensor& from, const at::Tensor& to) {
   // Backward and recompute are placed by their forward, not by their weights.
-  if (torch::autograd::get_current_graph_task_id() != -1) return;
+  if (from.dim() == 0 || torch::autograd::get_current_graph_task_id() != -1) return;
   auto handles = carried();
   rust.copied(&from, &to, {handles.data(), handles.size()});
+}
+
+// False if the call needs a whole Event.
+bool report_plain(const void* op, c10::DispatchKeySet keys, NodeId before, const at::Tensor* const (&operands)[3]) {
+  const auto &left = *operands[0], &right = *operands[1];
+  const auto& handles = at::get_record_function_tls_().sorted_tls_callbacks_;
+  auto dense = [](const at::Tensor& tensor) { return tensor.layout() == at::kStrided && !tensor.is_nested(); };
+  bool may_be_tf32 = left.is_cuda() && left.scalar_type() == at::kFloat;
+  if (handles.size() != 1 || autocasts(keys) || enclosing.lent[0] || enclosing.causal[0] || !dense(left) || !dense(right) || may_be_tf32) {
+    return false;
+  }
+  Product product{op, handles[0].handle_, {&left, &right, operands[2]}, left.numel(), right.sizes().back(),
+                  running_node(), before, at::sequence_number::peek(), static_cast<int8_t>(left.scalar_type())};
+  return rust.product(&product);
 }
 
 // Kernels that skip boxing, for the few operators that make up most calls.
@@ -157,13 +172,20 @@ struct Unboxed<Op, Result(Args...)> {
     auto before = next_node();
     c10::impl::ExcludeDispatchKeyGuard parts_are_not_counted_again(kCountKey);
     Result result = Op::redispatch(keys & kBelowCount, args...);
+    auto given = std::tie(args...);
+    constexpr bool kHasBias = sizeof...(Args) > 2;
+    const at::Tensor* operands[] = {&std::get<kHasBias>(given), &std::get<kHasBias + 1>(given), kHasBias ? &std::get<0>(given) : nullptr};
+    if (!report_plain(hook->op, keys, before, operands)) report_whole(keys, before, result, args...);
+    return result;
+  }
+
+  C10_NOINLINE static void report_whole(c10::DispatchKeySet keys, NodeId before, const at::Tensor& result, Args... args) {
     c10::impl::ExcludeDispatchKeyGuard unseen(kEveryOpKey);
     Values arguments, results;
     (arguments.add(args), ...);
     results.add(result);
     auto handles = carried();
     report(hook->op, keys, before, arguments, results, {handles.data(), handles.size()});
-    return result;
   }
 
   static Result lend(c10::DispatchKeySet keys, Args... args) {
@@ -179,7 +201,7 @@ struct Unboxed<Op, Result(Args...)> {
 
   static Result copy(c10::DispatchKeySet keys, Args... args) {
     Result result = pass(keys, args...);
-    note_copy(std::get<std::is_reference_v<Result> ? 1 : 0>(std::tie(args...)), result);
+    note_copy(std::get<1>(std::tie(args...)), result);
     return result;
   }
 };
@@ -198,8 +220,7 @@ std::optional<c10::KernelFunction> special_kernel(Hook& hook) {
   TCH_FLOPS_UNBOXED(addmm, product)
   TCH_FLOPS_UNBOXED(linear, lend)
   TCH_FLOPS_UNBOXED(matmul, lend)
-  TCH_FLOPS_UNBOXED(_to_copy, copy)
-  TCH_FLOPS_UNBOXED(clone, copy)
+  // Every cast and clone ends in this.
   TCH_FLOPS_UNBOXED(copy_, copy)
   for (const char* dimensions : {"1d", "2d", "3d"}) {
     for (std::string stem : {"aten::conv", "aten::conv_transpose"}) {

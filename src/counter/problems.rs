@@ -1,0 +1,48 @@
+//! What is worth saying about a finished count.
+
+use std::sync::Arc;
+
+use super::books::Books;
+use crate::Report;
+use crate::hierarchy::{MAX_DEPTH, Source};
+use crate::op::Location;
+use crate::report::{Problem, ProblemKind};
+use crate::util::counted;
+
+pub(super) fn add(report: &mut Report, books: &Books, sources: &[Arc<Source>], started_at: Location) {
+    let saw_nothing = report.uncounted().is_empty() && report.rows().iter().all(|row| row.operators().is_empty());
+    let mut add =
+        |kind, fact: &str, fix: &str, at| report.add_problem(Problem::new(kind, format!("{fact}; {fix}"), Some(at)));
+    let weights = &books.placer.weights;
+    if books.orphans > 0 {
+        let (operators, they_are) =
+            (counted(books.orphans, "operator"), if books.orphans == 1 { "it is" } else { "they are" });
+        let fact = format!("backward ran {operators} whose forward was not counted, so {they_are} charged to the root");
+        add(ProblemKind::ForwardNotCounted, &fact, "call `start()` before the forward pass", started_at);
+    }
+    if saw_nothing {
+        let fact = "nothing was counted: no matmul, convolution, attention or RNN ran";
+        let fix = "run the model between `start()` and `finish()`, on the thread that called `start()`";
+        add(ProblemKind::NothingCounted, fact, fix, started_at);
+    } else if let Some(source) = sources.first().filter(|_| weights.none_was_used() && books.orphans == 0) {
+        let fact = match weights.names.len() {
+            0 => "there were no weights to name".to_owned(),
+            1 => "the one named weight was not used".to_owned(),
+            many => format!("none of the {many} named weights was used"),
+        };
+        let fix = "call `with_names` after building the model, with that model's VarStore";
+        add(ProblemKind::NamesUnused, &fact, fix, source.at);
+    }
+    if let Some(at) = books.empty_scope {
+        let fact = "a scope has an empty name, so its work is in the row around it";
+        add(ProblemKind::EmptyName, fact, "give it a name", at);
+    }
+    for source in sources.iter().filter(|source| source.has_empty_name) {
+        let fact = "a prefix or a tensor has an empty name, so it adds no row";
+        add(ProblemKind::EmptyName, fact, "give it a name", source.at);
+    }
+    if books.placer.was_cut() {
+        let fact = format!("a path is more than {MAX_DEPTH} levels deep, so deeper work is charged at that level");
+        add(ProblemKind::TooDeep, &fact, "close each scope before the next step opens its own", started_at);
+    }
+}
