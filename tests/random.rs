@@ -85,7 +85,8 @@ fn a_segment_that_draws_nothing_neither_fails_nor_rewinds() {
     let after_two_draws = (alone(), draw(Device::Cpu), draw(Device::Cpu), draw(Device::Cpu)).3;
     let _alone = alone();
     let block = checkpoint(nn::func(|x| {
-        (draw_on_another_thread(), models::attention(x, x, x, 0., false).dropout(0.5, false).rrelu(false)).1
+        draw_on_another_thread();
+        models::attention(x, x, x, 0., false).dropout(0.5, false).rrelu(false)
     }));
     backward(block.forward(&leaf(&[1, 1, 4, 8])));
     assert_eq!(draw(Device::Cpu), after_two_draws);

@@ -81,7 +81,8 @@ fn what_cannot_be_counted_is_one_line_with_the_cause_and_the_fix() {
     let model = std::fs::read(exported("mlp.pt")).unwrap();
     std::fs::write(exported("cut.pt"), &model[..model.len() / 2]).unwrap();
     let vs = store();
-    (layer(&vs, "fc"), vs.save(exported("store.ot")).unwrap()).1;
+    let _saved = layer(&vs, "fc");
+    vs.save(exported("store.ot")).unwrap();
     let files = [
         "state_dict.pt",
         "legacy.pt",

@@ -71,7 +71,9 @@ fn labels_are_bounded_however_many_modules_there_are() {
     let (recorder, mut meter) = (PrometheusBuilder::new().build_recorder(), meter().with_metrics(1));
     for index in 0..200 {
         let step = meter.start().unwrap();
-        (scope(format!("m{index}")), add_flops("mm", Dtype::Fp32, 7)).1;
+        let module = scope(format!("m{index}"));
+        add_flops("mm", Dtype::Fp32, 7);
+        drop(module);
         metrics::with_local_recorder(&recorder, || step.finish().unwrap());
     }
     let page = recorder.handle().render();

@@ -128,6 +128,7 @@ pub fn inside_plain_backwards(depth: usize, work: Box<dyn FnOnce() + Send>) {
 }
 
 /// Says that a test did not run, past the harness's capture. CI has all that tests need but a GPU.
+#[expect(clippy::explicit_write, reason = "the harness captures `eprintln!`")]
 pub fn skip(reason: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
     assert!(
