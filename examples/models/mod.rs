@@ -4,7 +4,7 @@
 pub mod gpt;
 pub mod llama;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 use tch_flops::{Checkpoint, checkpoint};
 
 /// A block that is checkpointed or not.
@@ -36,12 +36,21 @@ pub fn loss(logits: &Tensor, targets: &Tensor) -> Tensor {
 
 /// Fused attention over [batch, heads, tokens, size], where k and v may have fewer heads.
 ///
-/// tch gained an argument for grouped queries after 0.17. This is written to build on both sides of that.
+/// tch 0.17 has no argument for grouped queries, and fails without a mask. This builds on it and on later versions.
 pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, dropout: f64, causal: bool) -> Tensor {
     Tensor::scaled_dot_product_attention.attend([q, k, v], dropout, causal)
 }
 
-trait Attend<const TAKES_GROUPS: bool> {
+/// Whether `attention` with dropout can ask libtorch for causal attention, or has to pass it a mask of its own.
+pub fn can_be_causal_with_dropout() -> bool {
+    Tensor::scaled_dot_product_attention.is_newer()
+}
+
+trait Attend<const IS_NEWER: bool> {
+    fn is_newer(&self) -> bool {
+        IS_NEWER
+    }
+
     fn attend(self, qkv: [&Tensor; 3], dropout: f64, causal: bool) -> Tensor;
 }
 
@@ -54,6 +63,9 @@ impl<F: Fn(&Tensor, &Tensor, &Tensor, Option<Tensor>, f64, bool, Option<f64>, bo
 impl<F: Fn(&Tensor, &Tensor, &Tensor, Option<Tensor>, f64, bool, Option<f64>) -> Tensor> Attend<false> for F {
     fn attend(self, [q, k, v]: [&Tensor; 3], dropout: f64, causal: bool) -> Tensor {
         let repeated = |x: &Tensor| x.repeat_interleave_self_int(q.size()[1] / x.size()[1], 1, None);
-        self(q, &repeated(k), &repeated(v), None, dropout, causal, None)
+        let everywhere = Tensor::ones([q.size()[2], k.size()[2]], (Kind::Bool, q.device()));
+        // Dropout takes the unfused kernel, which refuses a mask together with the flag.
+        let (mask, causal) = if causal && dropout > 0. { (everywhere.tril(0), false) } else { (everywhere, causal) };
+        self(q, &repeated(k), &repeated(v), Some(mask), dropout, causal, None)
     }
 }

@@ -105,7 +105,9 @@ fn what_cannot_be_counted_is_one_line_with_the_cause_and_the_fix() {
         (2, stdout, stderr) if stdout.is_empty() && stderr.lines().count() == 1 => stderr,
         other => panic!("{arguments}: {other:?}"),
     };
-    insta::assert_snapshot!(files.into_iter().chain(runs).map(message).collect::<String>());
+    // Only newer libtorches put the operator's name before this message of theirs.
+    let messages = files.into_iter().chain(runs).map(message).collect::<String>();
+    insta::assert_snapshot!(messages.replace("addmm: mat1", "mat1"));
 }
 
 #[test]

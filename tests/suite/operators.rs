@@ -100,6 +100,9 @@ fn causal_attention_has_the_same_model_flops_on_every_kernel(
     #[case] pairs: u128,
     #[case] is_fused: bool,
 ) {
+    if !is_fused && causal == Causal::Unmasked && !models::can_be_causal_with_dropout() {
+        return skip("the tch of this libtorch cannot call attention without a mask");
+    }
     let [q, k, v] = [(); 3].map(|()| leaf(&[1, 2, 16, 8]));
     let (_, report) =
         FlopCounter::new().with_causal(causal).count(|| backward(attention(&q, &k, &v, dropout, true))).unwrap();
@@ -183,8 +186,8 @@ fn the_encoder_layers_fast_path_is_counted_by_its_weights() {
             &ones(&[64]),
             &down,
             &v,
-            None,
-            None,
+            Some(Tensor::zeros([10, 10], (Kind::Bool, x.device()))),
+            0,
         )
     });
     assert_eq!(report.total().forward, 353_280);
