@@ -219,6 +219,10 @@ impl Sink for Count {
         }
     }
 
+    fn looked_up(&self, table: TensorRef<'_>) {
+        lock(&self.books).placer.weights.looked_up(table);
+    }
+
     fn added(&self, operator: &str, dtype: Dtype, flops: Flops, at: Location) {
         let flops = match phase_of(NodeId::running()) {
             Phase::Forward => flops,

@@ -142,6 +142,7 @@ impl Ledger {
     pub fn close(&mut self, placer: &mut Placer) -> (Vec<Row>, Vec<Uncounted>) {
         self.settle(placer);
         let (tree, parameters) = (&placer.rows, placer.weights.parameters(&placer.rows));
+        let tied = placer.weights.tied_embeddings();
         self.tally(tree, RowId::ROOT);
         let tallies = std::mem::take(&mut self.tallies);
 
@@ -162,7 +163,8 @@ impl Ledger {
             }));
             let calls = if tally.scope_entries > 0 { tally.scope_entries } else { tally.forward_calls };
             positions[id.index()] = rows.len();
-            let row = Row::new(path.clone(), tally.order, calls, parameters[id.index()], tally.operators);
+            let mut row = Row::new(path.clone(), tally.order, calls, parameters[id.index()], tally.operators);
+            row.tied_embedding = tied.contains(&id);
             rows.push((positions[tree.parent(id).index()], row));
         }
         (arrange(rows), uncounted)

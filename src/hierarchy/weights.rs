@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::lookalike::Lookalike;
 use super::names::{Identity, Names};
@@ -57,12 +57,14 @@ pub(crate) struct Weights {
     prune_at: usize,
     /// The row that each weight was first used in.
     homes: Vec<Option<RowId>>,
+    /// The weights that were used as embeddings.
+    embeddings: FxHashSet<usize>,
 }
 
 impl Weights {
     pub fn new(names: Arc<Names>) -> Self {
         let (storages, homes) = (names.storages(), vec![None; names.len()]);
-        Self { names, storages, copies: FxHashMap::default(), prune_at: 64, homes }
+        Self { names, storages, copies: FxHashMap::default(), prune_at: 64, homes, embeddings: FxHashSet::default() }
     }
 
     fn known(&self, tensor: &Memory) -> Option<usize> {
@@ -127,6 +129,16 @@ impl Weights {
     /// Puts a weight's parameters in `row`, unless it has been used before.
     pub fn use_in(&mut self, weight: usize, row: RowId) {
         self.homes[weight].get_or_insert(row);
+    }
+
+    pub fn looked_up(&mut self, table: TensorRef<'_>) {
+        let weight = self.find(table);
+        self.embeddings.extend(weight);
+    }
+
+    /// The rows in which an embedding was first the weight of a counted operator.
+    pub fn tied_embeddings(&self) -> FxHashSet<RowId> {
+        self.embeddings.iter().filter_map(|&weight| self.homes[weight]).collect()
     }
 
     pub fn none_was_used(&self) -> bool {

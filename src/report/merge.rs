@@ -117,6 +117,7 @@ impl Merger {
         let sum = &mut self.rows[position].1;
         sum.calls = sum.calls.saturating_add(row.calls);
         sum.order = sum.order.into_iter().chain(row.order).min();
+        sum.tied_embedding |= row.tied_embedding;
         // Steps and ranks share their weights, so parameters are not added.
         let parameters = if row.depth == self.depth { row.parameters } else { row.own_parameters };
         sum.own_parameters = std::cmp::max_by_key(sum.own_parameters, parameters, |own| (own.total(), own.trainable));

@@ -89,6 +89,8 @@ pub struct Row {
     /// When it first ran, among its parent's operators and children. `None` if it never did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) order: Option<u32>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) tied_embedding: bool,
     #[serde(skip)]
     pub(super) depth: usize,
 }
@@ -113,6 +115,7 @@ impl Row {
             own_parameters,
             operators,
             order,
+            tied_embedding: false,
             depth: 0,
         }
     }
@@ -155,6 +158,11 @@ impl Row {
     /// The row's own and its children's.
     pub fn parameters(&self) -> Parameters {
         self.parameters
+    }
+
+    /// Whether its weight is an embedding that was also multiplied, as by a tied output head. Lookups cost nothing.
+    pub fn is_tied_embedding(&self) -> bool {
+        self.tied_embedding
     }
 
     /// The row's own work, by operator and compute dtype.

@@ -119,6 +119,7 @@ pub(super) struct Calls {
     pub product: unsafe extern "C" fn(&Product) -> bool,
     pub claims: unsafe extern "C" fn(*const Opaque, u64) -> bool,
     pub copied: unsafe extern "C" fn(*const C_tensor, *const C_tensor, Slice<u64>),
+    pub looked_up: unsafe extern "C" fn(*const C_tensor, Slice<u64>),
     pub pack: unsafe extern "C" fn(*const Opaque, *const C_tensor) -> *mut Opaque,
     pub unpack: unsafe extern "C" fn(*const Opaque, *mut Opaque) -> *mut C_tensor,
     pub release: unsafe extern "C" fn(*mut Opaque),

@@ -84,6 +84,7 @@ fn install() -> Result<(), String> {
         product: sink::product,
         claims: sink::claims,
         copied: sink::copied,
+        looked_up: sink::looked_up,
         pack: saved::pack,
         unpack: saved::unpack,
         release: saved::release,

@@ -20,6 +20,8 @@ pub(crate) trait Sink: Send + Sync {
     fn claims(&self, operator: &Operator) -> bool;
     /// `to` now holds a cast or a copy of `from`.
     fn copied(&self, from: TensorRef<'_>, to: TensorRef<'_>);
+    /// `table` was used as an embedding.
+    fn looked_up(&self, table: TensorRef<'_>);
     /// The user reports work that went around the dispatcher.
     fn added(&self, operator: &str, dtype: Dtype, flops: Flops, at: Location);
     fn scope_opened(&self, name: &str, at: Location);
@@ -115,4 +117,10 @@ pub(super) unsafe extern "C" fn copied(from: *const C_tensor, to: *const C_tenso
         return;
     };
     contained(|| handles.iter().filter_map(|&handle| find(handle)).for_each(|sink| sink.copied(from, to)));
+}
+
+pub(super) unsafe extern "C" fn looked_up(table: *const C_tensor, handles: Slice<u64>) {
+    // SAFETY: the kernel holds both until this returns.
+    let (Some(table), handles) = (unsafe { (TensorRef::from_raw(table), handles.get()) }) else { return };
+    contained(|| handles.iter().filter_map(|&handle| find(handle)).for_each(|sink| sink.looked_up(table)));
 }

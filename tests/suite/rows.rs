@@ -172,6 +172,28 @@ fn a_tied_weight_keeps_its_first_name_and_counts_once() {
     assert_eq!((own_work(&report, LAYER), report.rows()[0].parameters().total()), (vec![("wte", 1, 0, 0)], 256));
 }
 
+#[rstest]
+#[case::tied(true, "", &["wte"])]
+#[case::tied_in_a_scope(true, "head", &["head.wte"])]
+#[case::untied(false, "", &[])]
+fn an_embedding_that_is_also_the_head_says_so(#[case] is_tied: bool, #[case] around: &str, #[case] marked: &[&str]) {
+    let vs = store();
+    let (wte, fc) = (nn::embedding(vs.root() / "wte", 16, 16, Default::default()), layer(&vs, "fc"));
+    let report = count_named(&vs, || {
+        let hidden = ones(&[4]).to_kind(Kind::Int64).apply(&wte).apply(&fc);
+        let _head = (!around.is_empty()).then(|| scope(around));
+        backward(hidden.linear::<Tensor>(if is_tied { &wte.ws } else { &fc.ws }, None));
+    });
+    assert_eq!(report.total(), Flops::new(2 * LAYER, 4 * LAYER, 0));
+    let saved = tch_flops::Report::from_json(&report.to_json()).unwrap();
+    for report in [tch_flops::Report::merge([&report, &report]).unwrap(), saved, report] {
+        let rows = report.rows().iter().filter(|row| row.is_tied_embedding());
+        assert_eq!(rows.map(|row| row.path()).collect::<Vec<_>>(), marked);
+        let table = report.table().width(100).to_string();
+        assert_eq!((table.contains("wte ^"), table.contains("\n^ is an embedding")), (is_tied, is_tied));
+    }
+}
+
 #[test]
 fn stores_go_under_their_prefixes() {
     let (actor, critic) = (store(), store());

@@ -26,6 +26,14 @@ fn hostile() -> Report {
 }
 
 #[test]
+fn a_folded_line_says_less_before_it_is_cut() {
+    let report = report_of(&["a.b.c.0", "a.b.c.1"].map(|path| (path, Flops::new(100, 200, 0))));
+    let has = |width, label| report.table().width(width).to_string().contains(label);
+    assert!(has(100, "0..1 (2 alike, summed) "));
+    assert!(has(90, "0..1 (summed) "));
+}
+
+#[test]
 fn the_default_table() {
     assert_snapshot!(gpt().table().width(100));
 }

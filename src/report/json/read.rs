@@ -79,6 +79,8 @@ struct Module<'a> {
     #[serde(default)]
     operators: Vec<Operator>,
     order: Option<Whole<u32>>,
+    #[serde(default)]
+    tied_embedding: bool,
 }
 
 #[derive(Deserialize)]
@@ -223,7 +225,8 @@ impl Checker<'_> {
             if operators.is_empty() && Flops::from(module.own) != Flops::default() {
                 operators.push(unlisted(module.own.into()));
             }
-            let row = Row::new(path, order, module.calls.0, module.own_parameters, operators);
+            let mut row = Row::new(path, order, module.calls.0, module.own_parameters, operators);
+            row.tied_embedding = module.tied_embedding;
             self.same("`own`", module.own.into(), "its operators", row.own, at)?;
             stated.push((module.flops, module.path));
             rows.push((parent, row));

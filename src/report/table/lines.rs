@@ -13,24 +13,37 @@ use crate::util::printable;
 /// Fewer than this many `conv1`, `conv2` are clearer apart. Bare numbers fold from two.
 const FEWEST_NAMED_TO_FOLD: usize = 3;
 
+/// What may follow a name, and the note that explains it.
+pub(super) const MARKS: [(char, &str); 3] = [
+    ('~', "has no weight: placed by the layers around it"),
+    ('^', "is an embedding that is also multiplied, as by a tied output head; its lookups cost nothing"),
+    ('!', "ran heavy work that is missing from the figures"),
+];
+
 #[derive(Clone, Debug, Default)]
 pub(super) struct Line {
     pub label: String,
+    /// How many like siblings it is the sum of, if it is folded.
+    pub folded: Option<usize>,
     pub parameters: u64,
     pub calls: u64,
     pub flops: Flops,
     pub is_inferred: bool,
     pub has_uncounted: bool,
+    pub is_tied_embedding: bool,
     pub children: Vec<Line>,
     order: u32,
     is_module: bool,
 }
 
 impl Line {
+    /// For each of [`MARKS`], whether this line has it.
+    pub fn marks(&self) -> [bool; MARKS.len()] {
+        [self.is_inferred, self.is_tied_embedding, self.has_uncounted]
+    }
+
     fn is_like(&self, other: &Self) -> bool {
-        let figures = |line: &Self| {
-            (line.parameters, line.calls, line.flops, line.is_inferred, line.has_uncounted, line.children.len())
-        };
+        let figures = |line: &Self| (line.parameters, line.calls, line.flops, line.marks(), line.children.len());
         figures(self) == figures(other)
             && self.children.iter().zip(&other.children).all(|(a, b)| a.label == b.label && a.is_like(b))
     }
@@ -105,11 +118,13 @@ impl Builder<'_> {
         }
         Line {
             label: printable(row.name()).into_owned(),
+            folded: None,
             parameters: row.parameters.total(),
             calls: if row.depth == 0 { 0 } else { row.calls },
             flops: row.flops,
             is_inferred: false,
             has_uncounted: self.rows[own].iter().any(|row| self.uncounted.contains(row.path())),
+            is_tied_embedding: row.tied_embedding,
             children,
             order: row.order.unwrap_or(u32::MAX),
             is_module: true,
@@ -163,7 +178,7 @@ fn fold(lines: &[Line]) -> Vec<Line> {
         {
             let number = last.numbered().map_or(0, |(_, number)| number);
             let mut sum =
-                Line { label: format!("{}..{number} ({} alike, summed)", first.label, run.len()), ..first.clone() };
+                Line { label: format!("{}..{number}", first.label), folded: Some(run.len()), ..first.clone() };
             run[1..].iter().for_each(|line| sum.add(line));
             vec![sum]
         }

@@ -3,7 +3,7 @@
 use comfy_table::{CellAlignment, presets};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use super::lines::Line;
+use super::lines::{Line, MARKS};
 use super::{Scale, Style, Table, number};
 use crate::util::{grouped, printable};
 
@@ -25,17 +25,15 @@ struct Drawn<'a> {
 }
 
 impl Drawn<'_> {
-    fn marks(&self) -> String {
-        [(self.line.is_inferred, " ~"), (self.line.has_uncounted, " !")]
-            .iter()
-            .filter(|mark| mark.0)
-            .map(|mark| mark.1)
-            .collect()
-    }
-
     /// The marks survive a cut, since they say how far to trust the figures.
     fn name(&self, width: usize, style: Style) -> String {
-        let (text, marks) = (format!("{}{}", self.branch, self.line.label), self.marks());
+        let marks = MARKS.iter().zip(self.line.marks()).filter(|mark| mark.1);
+        let marks: String = marks.flat_map(|((mark, _), _)| [' ', *mark]).collect();
+        let mut text = format!("{}{}", self.branch, self.line.label);
+        if let Some(count) = self.line.folded {
+            let note = format!(" ({count} alike, summed)");
+            text += if text.width() + note.len() + marks.len() <= width { &note } else { " (summed)" };
+        }
         if text.width() + marks.len() <= width {
             return text + &marks;
         }
@@ -73,18 +71,9 @@ pub(super) fn render(table: &Table<'_>, (root, is_unmatched): &(Line, bool)) -> 
             grouped(parameters.frozen.into())
         ));
     }
-    notes.extend(
-        drawn
-            .iter()
-            .any(|drawn| drawn.line.is_inferred)
-            .then(|| "~ has no weight: placed by the layers around it".into()),
-    );
-    notes.extend(
-        drawn
-            .iter()
-            .any(|drawn| drawn.line.has_uncounted)
-            .then(|| "! ran heavy work that is missing from the figures".into()),
-    );
+    for (position, (mark, meaning)) in MARKS.iter().enumerate() {
+        notes.extend(drawn.iter().any(|drawn| drawn.line.marks()[position]).then(|| format!("{mark} {meaning}")));
+    }
     notes.extend(
         table
             .filter

@@ -90,6 +90,7 @@ struct Rust {
   bool (*product)(const Product*);
   bool (*claims)(const void* op, uint64_t carried);
   void (*copied)(const at::Tensor* from, const at::Tensor* to, Slice<uint64_t> carried);
+  void (*looked_up)(const at::Tensor* table, Slice<uint64_t> carried);
   void* (*pack)(const void* saver, const at::Tensor*);
   at::Tensor* (*unpack)(const void* saved, std::string* error);
   void (*release)(void* saved);

@@ -4,6 +4,7 @@
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
 #include <ATen/ops/copy_ops.h>
+#include <ATen/ops/embedding_ops.h>
 #include <ATen/ops/linear_ops.h>
 #include <ATen/ops/matmul_ops.h>
 #include <ATen/ops/mm_ops.h>
@@ -204,6 +205,14 @@ struct Unboxed<Op, Result(Args...)> {
     note_copy(std::get<1>(std::tie(args...)), result);
     return result;
   }
+
+  static Result look_up(c10::DispatchKeySet keys, Args... args) {
+    Result result = pass(keys, args...);
+    c10::impl::ExcludeDispatchKeyGuard unseen(kOurKeys);
+    auto handles = carried();
+    rust.looked_up(&std::get<0>(std::tie(args...)), {handles.data(), handles.size()});
+    return result;
+  }
 };
 
 #define TCH_FLOPS_UNBOXED(Op, kernel)                                                    \
@@ -222,6 +231,7 @@ std::optional<c10::KernelFunction> special_kernel(Hook& hook) {
   TCH_FLOPS_UNBOXED(matmul, lend)
   // Every cast and clone ends in this.
   TCH_FLOPS_UNBOXED(copy_, copy)
+  TCH_FLOPS_UNBOXED(embedding, look_up)
   for (const char* dimensions : {"1d", "2d", "3d"}) {
     for (std::string stem : {"aten::conv", "aten::conv_transpose"}) {
       if (name.name == stem + dimensions) hook.duty = Hook::Lend;
