@@ -98,7 +98,7 @@ impl Report {
             .find(|(_, divisor)| self.total().executed() / divisor < 1 << 53)
             .unwrap_or(("YFLOP", 10u128.pow(24)));
         // No module's name has a dot, so none gets a phase's colour.
-        let leaf = |phase: Phase| format!(".{phase}");
+        let leaf = |phase: Phase| format!("{phase}.");
         let mut stacks = self.folded(leaf, divisor);
         if stacks.is_empty() {
             return r#"<svg xmlns="http://www.w3.org/2000/svg" width="300" height="40"><text x="10" y="25">Nothing was counted.</text></svg>"#.into();
@@ -127,6 +127,7 @@ impl Report {
         options.subtitle = Some(format!("{}{gaps}", self.convention()));
         (options.count_name, options.name_type, options.flame_chart) = (unit.into(), "Module:".into(), true);
         options.bgcolors = Some(color::BackgroundColor::Flat(colour(255, 255, 255)));
+        options.stroke_color = color::StrokeColor::Color(colour(255, 255, 255));
         (options.image_width, options.palette_map) = (Some(1200), Some(&mut palette));
         options.text_truncate_direction = flamegraph::TextTruncateDirection::Right;
         let mut svg = Vec::new();
