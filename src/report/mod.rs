@@ -42,6 +42,7 @@ const MAX_PROBLEMS_OF_A_KIND: usize = 8;
 pub struct Uncounted {
     pub(crate) operator: Arc<str>,
     pub(crate) module: Arc<str>,
+    #[serde(deserialize_with = "json::count")]
     pub(crate) calls: u64,
 }
 

@@ -12,8 +12,10 @@ use crate::util::natural_order;
 #[non_exhaustive]
 pub struct Parameters {
     /// Those that required a gradient when the count began.
+    #[serde(deserialize_with = "super::json::count")]
     pub trainable: u64,
     /// The others.
+    #[serde(deserialize_with = "super::json::count")]
     pub frozen: u64,
 }
 

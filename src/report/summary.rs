@@ -62,6 +62,8 @@ pub struct Summary {
     peaks: BTreeSet<String>,
     problems: Vec<Problem>,
     logs_read: usize,
+    /// Those with timing and those without.
+    reports: u64,
 }
 
 impl Summary {
@@ -79,6 +81,7 @@ impl Summary {
             Some(merger) => merger.add(report)?,
             None => self.merger = Some(Merger::new(report, usize::MAX)),
         }
+        self.reports += 1;
         Ok(())
     }
 
@@ -261,6 +264,9 @@ impl fmt::Display for Summary {
         write!(f, "{} from {}", counted(steps, "step"), counted(self.ranks.len() as u64, "rank"))?;
         if warmup > 0 {
             write!(f, "; the rates leave out {}", counted(warmup, "warm-up step"))?;
+        }
+        if self.reports > steps {
+            write!(f, "; the totals also hold {} with no timing", counted(self.reports - steps, "report"))?;
         }
         self.rates().iter().try_for_each(|rates| write!(f, "\n{rates}"))?;
         if self.ranks.len() > 1 {

@@ -77,6 +77,27 @@ fn a_saved_variant_reads_as_the_clean_file_does(
 }
 
 #[test]
+fn every_count_may_be_written_with_a_point() {
+    let is_count = |line: &str| line.trim_end_matches(',').ends_with(|c: char| c.is_ascii_digit());
+    let with_point = |line: &str| match line.strip_suffix(',') {
+        _ if !is_count(line) => line.to_owned(),
+        Some(line) => format!("{line}.0,"),
+        None => format!("{line}.0"),
+    };
+    let text: String = V1.lines().map(with_point).collect();
+    assert!(text.contains("\"frozen\": 16.0") && text.contains("\"calls\": 3.0"));
+    assert_eq!(read(text), read(V1));
+}
+
+#[test]
+fn a_summary_says_when_its_totals_hold_more_than_its_steps() {
+    let mut summary = Summary::new();
+    summary.read(V1_LOG.replacen("\"seconds\"", "\"lost\"", 1).as_bytes(), "r.jsonl").unwrap();
+    let first_line = "2 steps from 1 rank; the totals also hold 1 report with no timing\n";
+    assert!(summary.to_string().starts_with(first_line), "{summary}");
+}
+
+#[test]
 fn counts_that_a_double_has_rounded_are_read_and_flagged() {
     let report = read(V1.replace("40000000000000000101", "4e+19").replace("40000000000000000001", "4e+19")).unwrap();
     assert_eq!(

@@ -3,6 +3,7 @@
 mod number;
 mod read;
 
+pub(super) use number::count;
 pub(super) use read::{Document, MAX_BYTES, parse};
 use serde::Serialize;
 

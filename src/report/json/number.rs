@@ -20,6 +20,11 @@ impl<'de, T: TryFrom<u128>> Deserialize<'de> for Whole<T> {
     }
 }
 
+/// For a field of a public type, which cannot be a `Whole`.
+pub(in crate::report) fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    Whole::deserialize(deserializer).map(|whole| whole.0)
+}
+
 fn whole(text: &str) -> Option<u128> {
     if let Ok(number) = text.parse() {
         return Some(number);
