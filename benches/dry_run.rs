@@ -5,7 +5,7 @@ mod support;
 use std::process::ExitCode;
 
 use support::models::gpt::Config;
-use support::{Scorecard, Trainer, in_own_process, median, megabytes, part, pytorch, seconds};
+use support::{Scorecard, Trainer, figures, median, megabytes, own_process, part, pytorch, seconds};
 use tch_flops::{FlopCounter, dry_run};
 
 fn build_and_count() -> Result<u128, tch_flops::Error> {
@@ -21,7 +21,7 @@ fn main() -> ExitCode {
         println!("{time} {} {flops}", megabytes("VmHWM"));
         return ExitCode::SUCCESS;
     }
-    let runs: Vec<_> = (0..3).map(|_| (in_own_process("ours"), pytorch("dry_run"))).collect();
+    let runs: Vec<_> = (0..3).map(|_| (figures(own_process("ours")), figures(pytorch("dry_run")))).collect();
     let (ours, theirs) =
         (median(runs.iter().map(|run| run.0[0]).collect()), median(runs.iter().map(|run| run.1[0]).collect()));
     assert_eq!(runs[0].0[2], runs[0].1[1], "both count the same FLOPs");

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use support::models::gpt::Config;
-use support::{Scorecard, Trainer, pytorch, ratio};
+use support::{Scorecard, Trainer, figures, pytorch, ratio};
 use tch::{Device, Kind, Tensor, nn};
 use tch_flops::{Dtype, FlopCounter, Meter, Peak};
 
@@ -56,7 +56,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
         ("1,000 add of 4x4", thousand(Tensor::g_add), 1.03),
     ];
     let mut card = Scorecard::default();
-    for ((work, figure, target), theirs) in ours.into_iter().zip(pytorch("overhead")) {
+    for ((work, figure, target), theirs) in ours.into_iter().zip(figures(pytorch("overhead"))) {
         card.add(work, figure, target, &format!("FlopCounterMode: {theirs:.2}"));
     }
     card.add("the width-256 step, metered and logged", metered()?, 1.02, "");

@@ -6,7 +6,7 @@ use std::hint::black_box;
 use std::io::Read;
 use std::process::ExitCode;
 
-use support::{Scorecard, in_own_process, median, megabytes, part, seconds};
+use support::{Scorecard, figures, median, megabytes, own_process, part, seconds};
 use tch::{Device, Kind, Tensor, nn, nn::Module};
 use tch_flops::{FlopCounter, Meter, Rank, Summary, scope};
 
@@ -102,7 +102,7 @@ fn main() -> ExitCode {
         &format!("counted over plain: {few:.2} and {many:.2}"),
     );
     for part in ["guard per step", "one guard", "reading a log"] {
-        card.add(&format!("MB gained from 10,000 to 100,000 steps, {part}"), in_own_process(part)[0], 1., "");
+        card.add(&format!("MB gained from 10,000 to 100,000 steps, {part}"), figures(own_process(part))[0], 1., "");
     }
     let [few, many] = [64, 1024].map(merge_seconds_per_rank);
     card.add(

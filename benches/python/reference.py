@@ -72,9 +72,14 @@ def seconds(work: Work) -> float:
 
 
 def ratio(changed: Work, plain: Work, pairs: int) -> float:
-    changed()
+    def pair(changed_is_first: bool) -> float:
+        if changed_is_first:
+            return seconds(changed) / seconds(plain)
+        return 1 / seconds(plain) * seconds(changed)
+
     plain()
-    return statistics.median(seconds(changed) / seconds(plain) for _ in range(pairs))
+    changed()
+    return statistics.median(pair(index % 2 == 0) for index in range(pairs))
 
 
 def counted(work: Work) -> int:
@@ -98,7 +103,7 @@ def overhead() -> list[float]:
 def checkpointing() -> list[float]:
     step = trainer(16, 128, 8, 512, 8)
     with set_checkpoint_early_stop(False):
-        return [ratio(partial(step, True), step, 5)]
+        return [ratio(partial(step, True), step, 11)]
 
 
 def dry_run() -> list[float]:

@@ -60,22 +60,25 @@ impl Trainer {
     }
 }
 
-fn numbers(command: &mut Command) -> Vec<f64> {
+/// The figures that a program prints.
+pub fn figures(mut command: Command) -> Vec<f64> {
     let output = command.output().expect("the program starts");
     assert!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).split_whitespace().map(|word| word.parse().expect("a number")).collect()
 }
 
-/// The figures that PyTorch gets for the same work.
-pub fn pytorch(benchmark: &str) -> Vec<f64> {
-    numbers(
-        Command::new("python3").arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/python/reference.py")).arg(benchmark),
-    )
+/// PyTorch doing the same work.
+pub fn pytorch(benchmark: &str) -> Command {
+    let mut command = Command::new("python3");
+    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/python/reference.py")).arg(benchmark);
+    command
 }
 
-/// The figures that this benchmark prints when it runs alone, with `part()` set to `part`.
-pub fn in_own_process(part: &str) -> Vec<f64> {
-    numbers(Command::new(std::env::current_exe().expect("this program has a path")).env("BENCH_PART", part))
+/// This benchmark in a process of its own, with `part()` set to `part`.
+pub fn own_process(part: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().expect("this program has a path"));
+    command.env("BENCH_PART", part);
+    command
 }
 
 pub fn part() -> Option<String> {
