@@ -11,8 +11,9 @@ use crate::util::counted;
 
 pub(super) fn add(report: &mut Report, books: &Books, sources: &[Arc<Source>], started_at: Location) {
     let saw_nothing = report.uncounted().is_empty() && report.rows().iter().all(|row| row.operators().is_empty());
+    // `format!` would grow its string, and freeing such a block makes glibc tidy all that libtorch has freed.
     let mut add =
-        |kind, fact: &str, fix: &str, at| report.add_problem(Problem::new(kind, format!("{fact}; {fix}"), Some(at)));
+        |kind, fact: &str, fix: &str, at| report.add_problem(Problem::new(kind, [fact, fix].join("; "), Some(at)));
     let weights = &books.placer.weights;
     if books.orphans > 0 {
         let (operators, they_are) =
