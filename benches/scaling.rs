@@ -5,8 +5,9 @@ mod support;
 use std::hint::black_box;
 use std::io::Read;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use support::{Scorecard, figures, median, megabytes, own_process, part, seconds};
+use support::{Scorecard, figures, median, megabytes, own_process, part, ratio, seconds};
 use tch::{Device, Kind, Tensor, nn, nn::Module};
 use tch_flops::{FlopCounter, Meter, Rank, Summary, scope};
 
@@ -77,14 +78,13 @@ impl<I: Iterator<Item = u8>> Read for Repeated<I> {
     }
 }
 
-fn merge_seconds_per_rank(ranks: u32) -> f64 {
+fn merge_of(ranks: u32) -> impl Fn() {
     let logs: Vec<_> = (0..ranks).map(|rank| log_line(rank, ranks)).collect();
-    let merge = || {
+    move || {
         let mut summary = Summary::new();
         logs.iter().for_each(|log| summary.read(log.as_bytes(), "log").expect("the log is whole"));
         black_box(summary.to_json(None).expect("there are reports"));
-    };
-    median((0..9).map(|_| seconds(merge)).collect()) / f64::from(ranks)
+    }
 }
 
 fn main() -> ExitCode {
@@ -104,12 +104,12 @@ fn main() -> ExitCode {
     for part in ["guard per step", "one guard", "reading a log"] {
         card.add(&format!("MB gained from 10,000 to 100,000 steps, {part}"), figures(own_process(part))[0], 1., "");
     }
-    let [few, many] = [64, 1024].map(merge_seconds_per_rank);
+    let [few, many] = [64, 1024].map(merge_of);
     card.add(
         "merge time per rank at 1,024 ranks over that at 64",
-        many / few,
+        ratio(Duration::from_secs(8), |is_many| if is_many { many() } else { (0..1024 / 64).for_each(|_| few()) }),
         1.25,
-        &format!("{:.0} ms for 1,024", many * 1024e3),
+        &format!("{:.0} ms for 1,024", seconds(&many) * 1e3),
     );
     let million_scopes = |_| seconds(|| (0..1_000_000).for_each(|_| drop(black_box(scope(black_box("attn"))))));
     card.add("ns for a scope with no counter", median((0..9).map(million_scopes).collect()) * 1e3, 99., "");
