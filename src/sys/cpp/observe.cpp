@@ -243,9 +243,16 @@ std::optional<c10::KernelFunction> special_kernel(Hook& hook) {
 
 }  // namespace
 
-// Registrations are for the life of the process.
+// Registrations are for the life of the process. The list keeps them out of leak checkers' reports.
+void keep_registered(c10::RegistrationHandleRAII registration) {
+  static std::mutex mutex;
+  static auto* registrations = new std::vector<c10::RegistrationHandleRAII>;
+  std::lock_guard lock(mutex);
+  registrations->push_back(std::move(registration));
+}
+
 void register_kernel(const c10::OperatorHandle& handle, c10::DispatchKey key, c10::KernelFunction kernel) {
-  new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
+  keep_registered(c10::Dispatcher::singleton().registerImpl(
       handle.operator_name(), key, std::move(kernel), std::nullopt, nullptr, "tch-flops"));
 }
 

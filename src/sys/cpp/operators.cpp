@@ -28,9 +28,9 @@ bool tf_install(const Rust* calls) noexcept {
   return protect([&] {
     rust = *calls;
     auto& dispatcher = c10::Dispatcher::singleton();
-    new auto(dispatcher.registerFallback(kCountKey, c10::KernelFunction::makeFallthrough(), "tch-flops"));
-    new auto(dispatcher.registerFallback(kEveryOpKey, c10::KernelFunction::makeFromBoxedFunction<&every_op>(), "tch-flops"));
-    new auto(dispatcher.addRegistrationListener(std::make_unique<Listener>()));
+    keep_registered(dispatcher.registerFallback(kCountKey, c10::KernelFunction::makeFallthrough(), "tch-flops"));
+    keep_registered(dispatcher.registerFallback(kEveryOpKey, c10::KernelFunction::makeFromBoxedFunction<&every_op>(), "tch-flops"));
+    keep_registered(dispatcher.addRegistrationListener(std::make_unique<Listener>()));
   });
 }
 
