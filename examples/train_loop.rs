@@ -54,13 +54,21 @@ fn train(options: Options) -> Result<(), Box<dyn std::error::Error>> {
         let rates = meter.window().or_else(|| step?.rates()).map(|rates| rates.to_string()).unwrap_or_default();
         let line = format!("{done}/{}  loss {:.2}  {rates}", options.steps, loss.double_value(&[]));
         if is_live {
-            // Wrapping is turned off for the line, or a narrow terminal would scroll.
-            eprint!("\r\x1b[?7l{line}\x1b[K\x1b[?7h{}", if done == options.steps { "\n" } else { "" });
+            eprint!("\r{}\x1b[K{}", fitted(&line), if done == options.steps { "\n" } else { "" });
         } else if rank.index == 0 && (done % 10 == 0 || done == options.steps) {
             eprintln!("{line}");
         }
     }
     Ok(())
+}
+
+/// The whole figures that fit the terminal, since a line that wraps cannot be drawn over.
+fn fitted(mut line: &str) -> &str {
+    let width = terminal_size::terminal_size_of(std::io::stderr()).map_or(80, |(width, _)| usize::from(width.0));
+    while let Some((fewer, _)) = line.rsplit_once("  ").filter(|_| line.len() >= width) {
+        line = fewer;
+    }
+    line
 }
 
 fn main() -> ExitCode {
