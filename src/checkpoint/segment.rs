@@ -1,7 +1,6 @@
 //! One call of a checkpointed module, from its first run until its graph is freed.
 
 use std::cell::RefCell;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use tch::{Kind, Tensor};
@@ -180,7 +179,7 @@ impl Segment {
             result = sys::with_saver(&saver, || self.trail.follow(|| self.scopes.around(|| (self.forward)(&inputs))))
                 .map(drop)
         };
-        let verdict = catch_unwind(AssertUnwindSafe(|| Run::again(&first.recording, work)));
+        let verdict = sys::catch_panic(|| Run::again(&first.recording, work));
         let verdict =
             verdict.map_err(|panic| Failure::Panicked(panic_message(&*panic).into()))?.map_err(Failure::Libtorch)?;
         result?;

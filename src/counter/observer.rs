@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::Position;
 use crate::hierarchy::{Placer, Spot};
 use crate::op::{Dtype, Flops, Location, Phase};
+use crate::sys;
 use crate::util::panic_message;
 
 /// After this many weightless operators in a row, the oldest is delivered with the path of its scopes.
@@ -52,7 +52,7 @@ impl Callback {
     /// The error is the message of a panic.
     pub fn deliver(&self, event: &OperatorEvent) -> Result<(), String> {
         let outer = DELIVERING.replace(Some(Position { path: event.path.clone(), phase: event.phase }));
-        let result = catch_unwind(AssertUnwindSafe(|| (self.call)(event)));
+        let result = sys::catch_panic(|| (self.call)(event));
         DELIVERING.set(outer);
         result.map_err(|panic| panic_message(&*panic).to_owned())
     }

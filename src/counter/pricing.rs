@@ -1,7 +1,6 @@
 //! Prices a call with the user's formula, or else with the built-in one.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use crate::Error;
@@ -65,7 +64,7 @@ impl Pricing {
 
     pub fn price(&self, event: &Event<'_>) -> Priced {
         if let Some((formula, at)) = self.formulas.get(event.call.operator()) {
-            return match catch_unwind(AssertUnwindSafe(|| formula(&event.call))) {
+            return match sys::catch_panic(|| formula(&event.call)) {
                 Ok(work) => Priced::Counted(Cost { work, rebuild: 0 }),
                 Err(panic) => Priced::Panicked { message: panic_message(&*panic).to_owned(), at: *at },
             };

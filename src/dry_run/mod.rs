@@ -3,7 +3,7 @@
 mod shapes;
 
 use std::cell::RefCell;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::panic::resume_unwind;
 
 use crate::Error;
 use crate::hierarchy::OpenScopes;
@@ -51,8 +51,7 @@ pub fn dry_run<T>(work: impl FnOnce() -> T) -> Result<T, Error> {
 
 /// With `owns_real_tensors`, a write to a real tensor is dropped, since nobody will look at it.
 pub(crate) fn run<T>(owns_real_tensors: bool, at: Location, work: impl FnOnce() -> T) -> Result<T, Error> {
-    let outcome =
-        DryRun::around(&HOOKS, owns_real_tensors, || catch_unwind(AssertUnwindSafe(work))).map_err(Error::libtorch)?;
+    let outcome = DryRun::around(&HOOKS, owns_real_tensors, || sys::catch_panic(work)).map_err(Error::libtorch)?;
     let last = LAST_REFUSAL.take();
     outcome.map_err(|panic| {
         let said = panic_message(&*panic);

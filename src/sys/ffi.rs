@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub(super) use torch_sys::C_tensor;
 
+use super::modes::Modes;
 use super::{Interest, Memory, NodeId, Refusal, Verdict};
 
 /// A C++ object that Rust only points at.
@@ -111,7 +112,7 @@ pub(super) struct Shaped {
 }
 
 const _: () = assert!(size_of::<Value>() == 56 && size_of::<Event>() == 136 && size_of::<Product>() == 104);
-const _: () = assert!(size_of::<Memory>() == 64 && size_of::<Shaped>() == 24);
+const _: () = assert!(size_of::<Memory>() == 64 && size_of::<Shaped>() == 24 && size_of::<Modes>() == 8);
 
 #[repr(C)]
 pub(super) struct Calls {
@@ -137,6 +138,8 @@ unsafe extern "C" {
     pub safe fn tf_hide() -> u64;
     pub safe fn tf_reveal(hidden: u64);
     pub safe fn tf_grad_enabled() -> bool;
+    pub safe fn tf_modes() -> Modes;
+    pub safe fn tf_set_modes(modes: Modes);
     pub safe fn tf_set_cpu_autocast(on: bool) -> bool;
     safe fn tf_last_error() -> Text;
     pub fn tf_set_text(text: *mut Opaque, value: Text);

@@ -78,3 +78,10 @@ fn a_callback_that_panics_fails_finish_and_not_the_step() {
     );
     assert_eq!(error.report().unwrap().total().forward, LAYER);
 }
+
+#[test]
+fn a_callback_that_panics_inside_no_grad_leaves_gradients_on() {
+    let guard = ModuleTracker::new().on_operator(|_| tch::no_grad(|| panic!("mine"))).start().unwrap();
+    drop(ones(&[2, 2]).mm(&ones(&[2, 2])));
+    assert!(guard.finish().is_err() && leaf(&[1]).sin().requires_grad());
+}

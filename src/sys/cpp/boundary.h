@@ -82,6 +82,13 @@ struct Shaped {
 };
 static_assert(sizeof(Shaped) == 24);
 
+// What tch's `no_grad` and `autocast` set on a thread.
+struct Modes {
+  bool grad, cuda_autocast;
+  int32_t autocast_nesting;
+};
+static_assert(sizeof(Modes) == 8);
+
 enum class Refusal : uint8_t { Read, Write, NoShape };
 
 // The calls into Rust. None of them unwinds.

@@ -41,6 +41,19 @@ void tf_reveal(uint64_t hidden) noexcept {
 
 bool tf_grad_enabled() noexcept { return c10::GradMode::is_enabled(); }
 
+Modes tf_modes() noexcept {
+  at::autocast::increment_nesting();  // it has no getter
+  return {c10::GradMode::is_enabled(), at::autocast::is_autocast_enabled(at::kCUDA), at::autocast::decrement_nesting()};
+}
+
+void tf_set_modes(Modes modes) noexcept {
+  c10::GradMode::set_enabled(modes.grad);
+  at::autocast::set_autocast_enabled(at::kCUDA, modes.cuda_autocast);
+  while (tf_modes().autocast_nesting > modes.autocast_nesting) {
+    if (at::autocast::decrement_nesting() == 0) at::autocast::clear_cache();
+  }
+}
+
 bool tf_set_cpu_autocast(bool on) noexcept {
   bool was = at::autocast::is_autocast_enabled(at::kCPU);
   at::autocast::set_autocast_enabled(at::kCPU, on);
