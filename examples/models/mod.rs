@@ -41,6 +41,11 @@ pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, dropout: f64, causal: bool)
     Tensor::scaled_dot_product_attention.attend([q, k, v], dropout, causal)
 }
 
+/// Attention over operands of any shape, with a mask that is added to the scores.
+pub fn masked_attention(q: &Tensor, k: &Tensor, v: &Tensor, mask: Tensor) -> Tensor {
+    Tensor::scaled_dot_product_attention.masked([q, k, v], mask)
+}
+
 /// Whether `attention` with dropout can ask libtorch for causal attention, or has to pass it a mask of its own.
 pub fn can_be_causal_with_dropout() -> bool {
     Tensor::scaled_dot_product_attention.is_newer()
@@ -52,11 +57,16 @@ trait Attend<const IS_NEWER: bool> {
     }
 
     fn attend(self, qkv: [&Tensor; 3], dropout: f64, causal: bool) -> Tensor;
+    fn masked(self, qkv: [&Tensor; 3], mask: Tensor) -> Tensor;
 }
 
 impl<F: Fn(&Tensor, &Tensor, &Tensor, Option<Tensor>, f64, bool, Option<f64>, bool) -> Tensor> Attend<true> for F {
     fn attend(self, [q, k, v]: [&Tensor; 3], dropout: f64, causal: bool) -> Tensor {
         self(q, k, v, None, dropout, causal, None, q.size()[1] != k.size()[1])
+    }
+
+    fn masked(self, [q, k, v]: [&Tensor; 3], mask: Tensor) -> Tensor {
+        self(q, k, v, Some(mask), 0., false, None, false)
     }
 }
 
@@ -67,5 +77,9 @@ impl<F: Fn(&Tensor, &Tensor, &Tensor, Option<Tensor>, f64, bool, Option<f64>) ->
         // Dropout takes the unfused kernel, which refuses a mask together with the flag.
         let (mask, causal) = if causal && dropout > 0. { (everywhere.tril(0), false) } else { (everywhere, causal) };
         self(q, &repeated(k), &repeated(v), Some(mask), dropout, causal, None)
+    }
+
+    fn masked(self, [q, k, v]: [&Tensor; 3], mask: Tensor) -> Tensor {
+        self(q, k, v, Some(mask), 0., false, None)
     }
 }

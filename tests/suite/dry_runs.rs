@@ -58,6 +58,20 @@ fn the_llama_example_counts_as_it_does_for_real(
     });
 }
 
+#[rstest]
+#[case::batched(&[2, 4, 6, 8], &[2, 4, 5, 8], &[6, 5])]
+#[case::unbatched(&[4, 6, 8], &[4, 5, 8], &[4, 6, 5])]
+#[case::one_head_of_keys(&[2, 4, 6, 8], &[2, 1, 5, 8], &[2, 1, 6, 5])]
+#[case::one_batch_of_keys(&[2, 4, 6, 8], &[1, 4, 5, 8], &[6, 5])]
+#[case::a_mask_per_head(&[2, 4, 6, 8], &[2, 4, 5, 8], &[4, 6, 5])]
+#[case::one_head(&[6, 8], &[5, 8], &[6, 5])]
+fn attention_is_fused_where_the_cpu_fuses_it(#[case] query: &[i64], #[case] key: &[i64], #[case] mask: &[i64]) {
+    assert_same_rows(|_| {
+        let (query, key) = (leaf(query), leaf(key));
+        count(|| backward(models::masked_attention(&query, &key, &key, ones(mask))))
+    });
+}
+
 fn labels(shape: &[i64]) -> Tensor {
     Tensor::zeros(shape, (Kind::Int64, Device::Cpu))
 }
@@ -153,6 +167,10 @@ const LAYERS: &[fn(&nn::Path, &Tensor) -> Tensor] = &[
             .pixel_shuffle(2)
             .replication_pad2d([1, 2, 0, 1])
     },
+    |_, x| x.grid_sampler(&x.narrow(3, 0, 2), 0, 0, false),
+    |_, x| x.unsqueeze(1).grid_sampler(&x.view([2, 4, 6, 2, 3]), 0, 0, false),
+    |_, x| (x.view([8, 6, 3, 2]).view_as_complex() * Tensor::polar(&ones(&[6, 3]), &ones(&[3]))).view_as_real(),
+    |_, x| Tensor::complex(x, &ones(&[6])).view_as_real(),
     |_, x| x.im2col([2, 3], [1, 1], [1, 0], [2, 1]).col2im([6, 6], [2, 3], [1, 1], [1, 0], [2, 1]).unfold(2, 3, 2),
     |_, x| {
         x.where_self(&x.gt(0.).logical_and(&x.isnan().logical_not()), &ones(&[6]))
@@ -301,6 +319,12 @@ fn other_threads_and_this_one_afterwards_run_for_real_even_after_a_panic() {
     assert_eq!(dry_run(|| std::thread::spawn(sum).join().unwrap()).unwrap(), 3.);
     let panic = std::panic::catch_unwind(|| dry_run(|| panic!("mine"))).unwrap_err();
     assert_eq!((panic.downcast_ref::<&str>(), sum()), (Some(&"mine"), 3.));
+}
+
+#[test]
+fn a_refusal_inside_no_grad_leaves_gradients_on() {
+    assert!(dry_run(|| tch::no_grad(|| ones(&[1]).double_value(&[0]))).is_err());
+    assert!(leaf(&[1]).sin().requires_grad());
 }
 
 #[test]

@@ -110,6 +110,15 @@ pub(super) fn max_pool3d(call: &Call<'_>) -> Shapes {
     Some(vec![values.clone(), values.of_kind(Kind::Long)])
 }
 
+pub(super) fn grid_sample(call: &Call<'_>) -> Shapes {
+    let [_, sizes @ .., _] = call.shape("grid")? else { return None };
+    Some(vec![shaped(call, "input", [call.shape("input")?.get(..2)?, sizes].concat())?])
+}
+
+pub(super) fn grid_sample_backward(call: &Call<'_>) -> Shapes {
+    Some(vec![like(call, "input")?, like(call, "grid")?])
+}
+
 pub(super) fn pad(call: &Call<'_>) -> Shapes {
     let mut shape = call.shape("self")?.to_vec();
     shape

@@ -22,7 +22,7 @@ const FUNCTIONS: &[(ShapeFunction, &str)] = &[
          _adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward max_pool3d_with_indices_backward
          reflection_pad2d_backward replication_pad2d_backward replication_pad3d_backward"),
     (general::like_gradient, "native_dropout_backward _masked_softmax_backward"),
-    (general::broadcast, "where rsub floor_divide remainder __lshift__ __rshift__ _add_relu"),
+    (general::broadcast, "where rsub floor_divide remainder polar complex __lshift__ __rshift__ _add_relu"),
     (general::predicate, "isnan logical_and logical_not logical_or logical_xor"),
     (general::reduction, "max min prod median nansum std var dot vdot trace"),
     (general::two_reductions, "std_mean var_mean"),
@@ -45,6 +45,8 @@ const FUNCTIONS: &[(ShapeFunction, &str)] = &[
     (layers::embedding_backward, "embedding_dense_backward"),
     (layers::adaptive_pool, "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_avg_pool2d adaptive_avg_pool3d"),
     (layers::max_pool3d, "max_pool3d_with_indices"),
+    (layers::grid_sample, "grid_sampler_2d grid_sampler_3d"),
+    (layers::grid_sample_backward, "grid_sampler_2d_backward grid_sampler_3d_backward"),
     (layers::pad, "reflection_pad2d"),
     (layers::im2col, "im2col"),
     (layers::col2im, "col2im"),

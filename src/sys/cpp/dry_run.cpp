@@ -1,4 +1,5 @@
 // Moves every operator onto the meta device, where tensors have shapes and no data.
+#include <ATen/native/transformers/sdp_utils_cpp.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/empty_strided.h>
 #include <torch/csrc/jit/python/update_graph_executor_opt.h>
@@ -147,20 +148,21 @@ class DryRun {
 
   // On meta libtorch always takes the unfused path. This takes the fused one where the CPU would.
   static bool attend_fused(const Arguments& arguments, torch::jit::Stack& stack) {
-    auto query = arguments[0].toTensor(), key = arguments[1].toTensor(), value = arguments[2].toTensor();
-    auto mask = arguments.find("attn_mask")->toOptional<at::Tensor>();
-    if (mask && !mask->defined()) mask.reset();
-    if (query.dim() != 4 || key.dim() != 4 || key.sizes() != value.sizes() || key.numel() == 0) return false;
-    bool grouped = arguments.find("enable_gqa") && !arguments.is_false("enable_gqa") && query.size(1) % key.size(1) == 0;
-    if (query.size(0) != key.size(0) || query.size(3) != key.size(3) || (query.size(1) != key.size(1) && !grouped) ||
-        query.dtype() != key.dtype() || query.dtype() != value.dtype() || !arguments.is_zero("dropout_p") ||
-        (mask && mask->requires_grad())) {
-      return false;
-    }
+    // The CPU's choice reads only shapes, strides and dtypes, and takes the same arguments as attention itself.
+    static const auto choose = c10::Dispatcher::singleton().findSchemaOrThrow("aten::_fused_sdp_choice", "");
+    torch::jit::Stack choice(stack.end() - arguments.size(), stack.end());
+    choose.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &choice);
+    if (choice.back().toInt() != static_cast<int64_t>(sdp::SDPBackend::flash_attention)) return false;
+
+    bool batched = arguments[0].toTensor().dim() == 4;
+    auto operand = [&](size_t i) { return batched ? arguments[i].toTensor() : arguments[i].toTensor().unsqueeze(0); };
+    auto query = operand(0), key = operand(1), value = operand(2);
+    if (query.dtype() != key.dtype() || query.dtype() != value.dtype()) return false;  // the other path says why not
     auto output = std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0, !arguments.is_false("is_causal"), mask, arguments.find("scale")->toOptional<double>()));
+        query, key, value, 0, !arguments.is_false("is_causal"), arguments.find("attn_mask")->toOptional<at::Tensor>(),
+        arguments.find("scale")->toOptional<double>()));
     torch::jit::drop(stack, arguments.size());
-    stack.emplace_back(std::move(output));
+    stack.emplace_back(batched ? output : output.squeeze(0));
     return true;
   }
 
