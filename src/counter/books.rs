@@ -160,7 +160,7 @@ impl Books {
     }
 
     pub fn report(&mut self) -> Report {
-        let (rows, uncounted) = self.ledger.close(&mut self.placer);
-        Report::new(rows, uncounted, self.causal, self.is_dry)
+        let (rows, uncounted, sets) = self.ledger.close(&mut self.placer);
+        Report::new(rows, uncounted, sets, self.causal, self.is_dry)
     }
 }

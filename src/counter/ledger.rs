@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::hierarchy::{Place, Placer, RowId, Spot, Tree};
 use crate::op::{Dtype, Flops};
-use crate::report::{OperatorCost, Row, Uncounted, arrange};
+use crate::report::{OperatorCost, Row, Uncounted, WeightSets, arrange};
 
 /// One call, or the sum of several like it.
 #[derive(Clone, Debug)]
@@ -138,10 +138,10 @@ impl Ledger {
         &mut self.tallies[row.index()]
     }
 
-    /// The rows, parents first, and what was not counted.
-    pub fn close(&mut self, placer: &mut Placer) -> (Vec<Row>, Vec<Uncounted>) {
+    /// The rows, parents first, what was not counted, and the weights that the rows hold.
+    pub fn close(&mut self, placer: &mut Placer) -> (Vec<Row>, Vec<Uncounted>, WeightSets) {
         self.settle(placer);
-        let (tree, parameters) = (&placer.rows, placer.weights.parameters(&placer.rows));
+        let (tree, (parameters, sets)) = (&placer.rows, placer.weights.parameters(&placer.rows));
         let tied = placer.weights.tied_embeddings();
         self.tally(tree, RowId::ROOT);
         let tallies = std::mem::take(&mut self.tallies);
@@ -167,7 +167,7 @@ impl Ledger {
             row.tied_embedding = tied.contains(&id);
             rows.push((positions[tree.parent(id).index()], row));
         }
-        (arrange(rows), uncounted)
+        (arrange(rows), uncounted, sets)
     }
 }
 

@@ -50,6 +50,8 @@ pub(super) struct Weight {
     pub identity: Identity,
     /// False for a buffer, which counts as a parameter only if an operator uses it as a weight.
     pub is_parameter: bool,
+    /// Its key in a report's weight sets. A source's parameters share one, since they are always counted together.
+    pub set: u64,
 }
 
 /// The names from one call of `with_names` or its kin.
@@ -106,15 +108,26 @@ impl Source {
         let weight = |(name, tensor): (String, Tensor)| {
             has_empty_name |= is_empty(&name);
             let name = parts(prefix.unwrap_or("")).chain(parts(&name)).collect::<Vec<_>>().join(".");
-            Some(Arc::new(Weight { identity: identify(&tensor)?, is_parameter: is_parameter(&name, &tensor), name }))
+            let (identity, set) = (identify(&tensor)?, fingerprint(&name, &tensor));
+            Some(Weight { identity, is_parameter: is_parameter(&name, &tensor), set, name })
         };
-        let weights = tensors.into_iter().filter_map(weight).collect();
+        let mut weights: Vec<_> = tensors.into_iter().filter_map(weight).collect();
+        let parameters = weights.iter().filter(|weight| weight.is_parameter);
+        let set = parameters.fold(0, |set, weight| weight.set.wrapping_add(set));
+        weights.iter_mut().filter(|weight| weight.is_parameter).for_each(|weight| weight.set = set);
+        let weights = weights.into_iter().map(Arc::new).collect();
         Self { weights, is_script: false, has_empty_name, at }
     }
 }
 
 fn exact(tensor: &Tensor) -> Option<Identity> {
     tensor.defined().then(|| TensorRef::from(tensor).weak().map(Identity::Exact))?
+}
+
+/// FNV-1a of a name and a shape. Saved reports hold it, so it must be the same in every release.
+fn fingerprint(name: &str, tensor: &Tensor) -> u64 {
+    let bytes = name.bytes().chain(TensorRef::from(tensor).shape().into_iter().flat_map(i64::to_le_bytes));
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
 fn last_part(name: &str) -> &str {
@@ -137,9 +150,10 @@ fn has_parameter_suffix(name: &str) -> bool {
     layer.is_empty() || number.is_some_and(|number| number.parse::<u32>().is_ok())
 }
 
-/// The row that a weight's name spells. Any other last part stays, so that layers do not merge.
+/// The row that a weight's name spells. Any other last part stays, as does a bare `weight`, so that layers do not merge.
 pub(crate) fn owner_path(name: &str) -> &str {
-    name.rsplit_once('.').filter(|_| has_parameter_suffix(name)).map_or(name, |(module, _)| module)
+    let stays = !has_parameter_suffix(name) || matches!(name, "weight" | "bias");
+    if stays { name } else { name.rsplit_once('.').map_or("", |(module, _)| module) }
 }
 
 /// Two different tensors under one name.

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::lookalike::Lookalike;
 use super::names::{Identity, Names};
 use super::tree::{RowId, Tree};
-use crate::report::Parameters;
+use crate::report::{Parameters, WeightSets};
 use crate::sys::{Memory, TensorRef, Version, WeakStorage};
 
 /// Where each weight's data is.
@@ -67,15 +67,14 @@ impl Weights {
         Self { names, storages, copies: FxHashMap::default(), prune_at: 64, homes, embeddings: FxHashSet::default() }
     }
 
-    fn known(&self, tensor: &Memory) -> Option<usize> {
+    fn known(&self, tensor: TensorRef<'_>, memory: &Memory) -> Option<usize> {
         let by_address = |address| self.names.by_address.get(&address).copied();
-        by_address(tensor.tensor)
-            .or_else(|| by_address(tensor.base))
-            .or_else(|| self.storages.find(&self.names, tensor))
+        by_address(memory.tensor)
+            .or_else(|| by_address(memory.base))
+            .or_else(|| self.storages.find(&self.names, memory))
             .or_else(|| {
-                self.copies
-                    .get(&tensor.storage)
-                    .and_then(|(_, version, weight)| (!version.has_changed()).then_some(*weight))
+                let (_, version, weight) = self.copies.get(&memory.storage)?;
+                (!version.has_changed_through(tensor)).then_some(*weight)
             })
     }
 
@@ -86,7 +85,7 @@ impl Weights {
         }
         let memory = tensor.memory();
         let copied_earlier = || memory.requires_grad.then(|| self.names.by_address.get(&tensor.origin()).copied())?;
-        self.known(&memory).or_else(copied_earlier).or_else(|| self.find_lookalike(tensor))
+        self.known(tensor, &memory).or_else(copied_earlier).or_else(|| self.find_lookalike(tensor))
     }
 
     fn find_lookalike(&mut self, tensor: TensorRef<'_>) -> Option<usize> {
@@ -104,7 +103,7 @@ impl Weights {
     }
 
     pub fn copied(&mut self, from: TensorRef<'_>, to: TensorRef<'_>) {
-        let weight = self.known(&from.memory());
+        let weight = self.known(from, &from.memory());
         if weight.is_none() && self.copies.is_empty() {
             return;
         }
@@ -145,8 +144,8 @@ impl Weights {
         self.homes.iter().all(Option::is_none)
     }
 
-    /// The parameters of each row, by its index, without its children's.
-    pub fn parameters(&self, tree: &Tree) -> Vec<Parameters> {
+    /// The parameters of each row, by its index and without its children's, and the same by set.
+    pub fn parameters(&self, tree: &Tree) -> (Vec<Parameters>, WeightSets) {
         // A bias that no counted operator saw goes where the weight beside it went.
         let mut moved = vec![None; tree.len()];
         for ((weight, owner), home) in self.names.weights.iter().zip(&self.homes) {
@@ -154,16 +153,18 @@ impl Weights {
                 moved[owner.index()] = *home;
             }
         }
-        let mut rows = vec![Parameters::default(); tree.len()];
+        let (mut rows, mut sets) = (vec![Parameters::default(); tree.len()], WeightSets::default());
         for (index, (weight, owner)) in self.names.weights.iter().enumerate() {
             let unused = || weight.is_parameter.then(|| moved[owner.index()].unwrap_or(*owner));
             let Some(row) = self.homes[index].or_else(unused) else { continue };
-            rows[row.index()] += match (&weight.identity, self.storages.memory[index]) {
+            let parameters = match (&weight.identity, self.storages.memory[index]) {
                 (Identity::Like(like), _) => Parameters::of(like.shape.iter().product::<i64>() as u64, false),
                 (_, memory) => memory
                     .map_or_else(Parameters::default, |memory| Parameters::of(memory.elements, memory.requires_grad)),
             };
+            rows[row.index()] += parameters;
+            sets.add(weight.set, parameters);
         }
-        rows
+        (rows, sets)
     }
 }

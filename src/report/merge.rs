@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::row::parent_path;
-use super::{Report, Row, Uncounted, arrange};
+use super::{Report, Row, Uncounted, WeightSets, arrange};
 use crate::op::{Causal, Flops};
 use crate::util::printable;
 
@@ -63,6 +63,8 @@ pub(super) struct Merger {
     positions: FxHashMap<Arc<str>, usize>,
     uncounted: FxHashMap<(Arc<str>, Arc<str>), u64>,
     total: Flops,
+    /// `None` once a report has had parameters and has not said which.
+    weight_sets: Option<WeightSets>,
     /// Holds the convention and the problems.
     rest: Report,
 }
@@ -70,9 +72,10 @@ pub(super) struct Merger {
 impl Merger {
     /// Starts with `first`. Rows below `depth` become the own work of the row above them.
     pub fn new(first: &Report, depth: usize) -> Self {
-        let rest = Report::new(Vec::new(), Vec::new(), first.causal, first.is_dry_run);
+        let rest = Report::new(Vec::new(), Vec::new(), WeightSets::default(), first.causal, first.is_dry_run);
         let (rows, positions, uncounted, total) = Default::default();
-        let mut merger = Self { depth, rows, positions, uncounted, total, rest };
+        let mut merger =
+            Self { depth, rows, positions, uncounted, total, weight_sets: Some(WeightSets::default()), rest };
         merger.take(first);
         merger
     }
@@ -92,6 +95,8 @@ impl Merger {
 
     fn take(&mut self, report: &Report) {
         self.total += report.total();
+        self.weight_sets.take_if(|_| report.weight_sets.is_empty() && report.rows[0].parameters.total() > 0);
+        self.weight_sets.iter_mut().for_each(|sets| sets.join(&report.weight_sets));
         let mut target = 0;
         for row in &report.rows {
             if row.depth <= self.depth {
@@ -120,7 +125,7 @@ impl Merger {
         sum.tied_embedding |= row.tied_embedding;
         // Steps and ranks share their weights, so parameters are not added.
         let parameters = if row.depth == self.depth { row.parameters } else { row.own_parameters };
-        sum.own_parameters = std::cmp::max_by_key(sum.own_parameters, parameters, |own| (own.total(), own.trainable));
+        sum.own_parameters = sum.own_parameters.larger(parameters);
         position
     }
 
@@ -136,9 +141,10 @@ impl Merger {
             module: module.clone(),
             calls,
         });
+        let weight_sets = self.weight_sets.clone().unwrap_or_default();
         Report {
             problems: self.rest.problems.clone(),
-            ..Report::new(rows, uncounted.collect(), self.rest.causal, self.rest.is_dry_run)
+            ..Report::new(rows, uncounted.collect(), weight_sets, self.rest.causal, self.rest.is_dry_run)
         }
     }
 }
@@ -169,7 +175,8 @@ pub(super) fn same_convention(a: Causal, b: Causal) -> Result<(), MergeError> {
 impl Report {
     /// The sum of reports from several threads, steps or ranks. Their order and grouping make no difference.
     ///
-    /// FLOPs and calls are added. Each row keeps the largest number of parameters that it had.
+    /// FLOPs and calls are added. Each row keeps the largest number of parameters that it had, and weights with
+    /// the same names and shapes are in the total once.
     ///
     /// # Errors
     /// There are none, or they were counted under different conventions.

@@ -11,6 +11,7 @@ mod step;
 mod stream;
 mod summary;
 mod table;
+mod weight_sets;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -27,6 +28,7 @@ pub use step::{Rates, Step};
 pub(crate) use step::{Timing, Totals};
 pub use summary::{RankSummary, Summary};
 pub use table::{Style, Table, Unit};
+pub(crate) use weight_sets::WeightSets;
 
 use crate::op::{Causal, Dtype, Flops};
 use crate::util::natural_order;
@@ -70,14 +72,22 @@ pub struct Report {
     rows: Vec<Row>,
     uncounted: Vec<Uncounted>,
     problems: Vec<Problem>,
+    weight_sets: WeightSets,
     causal: Causal,
     is_dry_run: bool,
 }
 
 impl Report {
-    pub(crate) fn new(rows: Vec<Row>, mut uncounted: Vec<Uncounted>, causal: Causal, is_dry_run: bool) -> Self {
+    pub(crate) fn new(
+        mut rows: Vec<Row>,
+        mut uncounted: Vec<Uncounted>,
+        weight_sets: WeightSets,
+        causal: Causal,
+        is_dry_run: bool,
+    ) -> Self {
         uncounted.sort_by(|a, b| natural_order(&a.module, &b.module).then_with(|| a.operator.cmp(&b.operator)));
-        Self { rows, uncounted, problems: Vec::new(), causal, is_dry_run }
+        weight_sets.cap(&mut rows);
+        Self { rows, uncounted, problems: Vec::new(), weight_sets, causal, is_dry_run }
     }
 
     pub(crate) fn add_problem(&mut self, problem: Problem) {

@@ -24,6 +24,11 @@ impl Parameters {
         if is_trainable { Self { trainable: elements, frozen: 0 } } else { Self { trainable: 0, frozen: elements } }
     }
 
+    /// Of two counts of the same weights, the fuller one, or else the one with more that is trainable.
+    pub(super) fn larger(self, other: Self) -> Self {
+        std::cmp::max_by_key(self, other, |own| (own.total(), own.trainable))
+    }
+
     /// Trainable and frozen.
     pub fn total(&self) -> u64 {
         self.trainable.saturating_add(self.frozen)

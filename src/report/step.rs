@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Report;
 use crate::op::Flops;
@@ -66,6 +66,24 @@ impl Totals {
         self.executed_picoseconds.add(timing.hfu.map(picoseconds));
     }
 
+    /// The sums that gave one device these rates.
+    pub fn behind(rates: Option<Rates>, steps: u64) -> Self {
+        let Some(rates) = rates else { return Self { steps, ..Self::default() } };
+        let sum = |per_second: f64| (per_second * rates.seconds_per_step * steps as f64).round() as u128;
+        let partial =
+            |per_second: Option<f64>| Partial { sum: per_second.map_or(0, sum), has_gaps: per_second.is_none() };
+        let (model, executed) = (sum(rates.flops_per_second), sum(rates.executed_flops_per_second));
+        Self {
+            steps,
+            flops: Flops::new(model, 0, executed.saturating_sub(model)),
+            picoseconds: sum(1e12),
+            tokens: partial(rates.tokens_per_second),
+            samples: partial(rates.samples_per_second),
+            model_picoseconds: partial(rates.mfu.map(|share| share * 1e12)),
+            executed_picoseconds: partial(rates.hfu.map(|share| share * 1e12)),
+        }
+    }
+
     pub fn seconds_per_step(&self) -> f64 {
         self.picoseconds as f64 / 1e12 / self.steps as f64
     }
@@ -97,7 +115,7 @@ impl Totals {
 }
 
 /// Throughput and utilisation. A figure is `None` when any step lacked what it needs.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Rates {
     /// The mean. For a job, that of its slowest rank.

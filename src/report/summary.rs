@@ -5,9 +5,9 @@ use std::fmt;
 use std::io::Read;
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::json::{Document, parse};
+use super::json::{Document, Job, count, parse};
 use super::merge::Merger;
 use super::{MergeError, ParseError, Problem, ProblemKind, Rates, Report, Step, Timing, Totals, stream};
 use crate::Error;
@@ -16,10 +16,12 @@ use crate::util::{counted, printable};
 /// How many ranks, or peaks, a message names.
 const MOST_NAMED: usize = 8;
 
+/// The name of a log, and which of the logs that was.
+type Source = (Arc<str>, usize);
+
 #[derive(Clone, Debug, Default)]
 struct Rank {
-    /// The name of its log, and which of the logs that was.
-    source: Option<(Arc<str>, usize)>,
+    source: Option<Source>,
     all: Totals,
     steady: Totals,
     last_step: Option<u64>,
@@ -33,13 +35,18 @@ impl Rank {
 }
 
 /// One rank's part in a [`Summary`].
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RankSummary {
     /// The rank.
+    #[serde(deserialize_with = "count")]
     pub rank: u32,
     /// Its counted steps, with warm-up.
+    #[serde(deserialize_with = "count")]
     pub steps: u64,
+    /// Those of them that its rates leave out.
+    #[serde(deserialize_with = "count")]
+    pub warmup_steps: u64,
     /// Its rates, without warm-up unless that is all it has.
     pub rates: Option<Rates>,
 }
@@ -62,8 +69,7 @@ pub struct Summary {
     peaks: BTreeSet<String>,
     problems: Vec<Problem>,
     logs_read: usize,
-    /// Those with timing and those without.
-    reports: u64,
+    untimed_reports: u64,
 }
 
 impl Summary {
@@ -77,11 +83,29 @@ impl Summary {
     /// # Errors
     /// It was counted under another convention than those before it.
     pub fn add_report(&mut self, report: &Report) -> Result<(), MergeError> {
+        self.add_from_job(report, None, None)?;
+        self.untimed_reports = self.untimed_reports.saturating_add(1);
+        Ok(())
+    }
+
+    fn add_from_job(
+        &mut self,
+        report: &Report,
+        world_size: Option<u32>,
+        peaks: impl IntoIterator<Item = String>,
+    ) -> Result<(), MergeError> {
+        if let Some((a, b)) = self.world_size.zip(world_size).filter(|(a, b)| a != b) {
+            return Err(MergeError::MixedWorldSizes { smaller: a.min(b), larger: a.max(b) });
+        }
         match &mut self.merger {
             Some(merger) => merger.add(report)?,
             None => self.merger = Some(Merger::new(report, usize::MAX)),
         }
-        self.reports += 1;
+        self.world_size = self.world_size.or(world_size);
+        self.peaks.extend(peaks);
+        while self.peaks.len() > MOST_NAMED {
+            self.peaks.pop_last();
+        }
         Ok(())
     }
 
@@ -93,29 +117,33 @@ impl Summary {
         self.add_timed(&step.report, &step.timing, None)
     }
 
-    fn add_timed(
-        &mut self,
-        report: &Report,
-        timing: &Timing,
-        source: Option<&(Arc<str>, usize)>,
-    ) -> Result<(), MergeError> {
+    fn duplicate(&self, rank: u32, second: &Source) -> MergeError {
+        let first = self.ranks[&rank].source.as_ref().map_or("the steps added before", |first| &first.0);
+        MergeError::DuplicateRank { rank, first: first.into(), second: second.0.to_string() }
+    }
+
+    /// Adds what [`to_json`](Self::to_json) wrote.
+    fn add_job(&mut self, mut report: Report, job: Job, source: &Source) -> Result<(), MergeError> {
+        if let Some(known) = job.ranks.iter().find(|saved| self.ranks.contains_key(&saved.rank)) {
+            return Err(self.duplicate(known.rank, source));
+        }
+        // Another file may have the ranks that this one lacks.
+        report.problems.retain(|problem| problem.kind() != ProblemKind::MissingRank);
+        self.add_from_job(&report, job.world_size.try_into().ok(), job.peaks)?;
+        self.untimed_reports = self.untimed_reports.saturating_add(job.untimed_reports);
+        for RankSummary { rank, steps, warmup_steps, rates } in job.ranks {
+            let (all, steady) = (Totals::behind(None, steps), Totals::behind(rates, steps - warmup_steps));
+            self.ranks.insert(rank, Rank { source: Some(source.clone()), all, steady, ..Rank::default() });
+        }
+        Ok(())
+    }
+
+    fn add_timed(&mut self, report: &Report, timing: &Timing, source: Option<&Source>) -> Result<(), MergeError> {
         let known = self.ranks.get(&timing.rank).and_then(|rank| rank.source.as_ref());
-        if let Some((first, second)) = known.zip(source).filter(|(first, second)| first.1 != second.1) {
-            return Err(MergeError::DuplicateRank {
-                rank: timing.rank,
-                first: first.0.to_string(),
-                second: second.0.to_string(),
-            });
+        if let Some((_, second)) = known.zip(source).filter(|(first, second)| first.1 != second.1) {
+            return Err(self.duplicate(timing.rank, second));
         }
-        if let Some((a, b)) = self.world_size.zip(timing.world_size).filter(|(a, b)| a != b) {
-            return Err(MergeError::MixedWorldSizes { smaller: a.min(b), larger: a.max(b) });
-        }
-        self.add_report(report)?;
-        self.world_size = self.world_size.or(timing.world_size);
-        self.peaks.extend(timing.peak.clone());
-        if self.peaks.len() > MOST_NAMED {
-            self.peaks.pop_last();
-        }
+        self.add_from_job(report, timing.world_size, timing.peak.clone())?;
         let rank = self.ranks.entry(timing.rank).or_default();
         rank.source = rank.source.take().or_else(|| source.cloned());
         // Only in a log does a step that goes back mean a repeat. In memory they may come in any order.
@@ -128,7 +156,7 @@ impl Summary {
         Ok(())
     }
 
-    /// Adds a saved report, or every step of a JSON Lines log. `name` is for messages.
+    /// Adds a saved report or summary, or every step of a JSON Lines log. `name` is for messages.
     ///
     /// It takes UTF-8, and UTF-16 with a byte-order mark. If the last line is cut off, the whole ones count and
     /// the report says so.
@@ -151,8 +179,9 @@ impl Summary {
             }
             documents += 1;
             let added = match parse(piece.text).map_err(|error| error.within(name, piece.line))? {
-                Document { report, timing: Some(timing) } => self.add_timed(&report, &timing, Some(&source)),
-                Document { report, timing: None } => self.add_report(&report),
+                Document { report, job: Some(job), .. } => self.add_job(report, job, &source),
+                Document { report, timing: Some(timing), .. } => self.add_timed(&report, &timing, Some(&source)),
+                Document { report, .. } => self.add_report(&report),
             };
             added.map_err(|cause| Error::MergeLog { name: name.into(), line: piece.line, cause })
         })?;
@@ -208,6 +237,7 @@ impl Summary {
         let summary = |(&rank, own): (&u32, &Rank)| RankSummary {
             rank,
             steps: own.all.steps,
+            warmup_steps: own.all.steps - own.totals().steps,
             rates: Totals::rates(&[own.totals()]),
         };
         self.ranks.iter().map(summary).collect()
@@ -229,19 +259,12 @@ impl Summary {
     /// # Errors
     /// Nothing was added.
     pub fn to_json(&self, depth: Option<usize>) -> Result<String, MergeError> {
-        #[derive(Serialize)]
-        struct Job<'a> {
-            rates: Option<Rates>,
-            slowest_rank: u32,
-            world_size: u64,
-            peaks: &'a BTreeSet<String>,
-            ranks: Vec<RankSummary>,
-        }
         let job = |slowest_rank| Job {
             rates: self.rates(),
             slowest_rank,
             world_size: self.job_size(),
-            peaks: &self.peaks,
+            peaks: self.peaks.clone(),
+            untimed_reports: self.untimed_reports,
             ranks: self.ranks(),
         };
         let extra: BTreeMap<_, _> = self.slowest_rank().map(|slowest| ("job", job(slowest))).into_iter().collect();
@@ -265,8 +288,8 @@ impl fmt::Display for Summary {
         if warmup > 0 {
             write!(f, "; the rates leave out {}", counted(warmup, "warm-up step"))?;
         }
-        if self.reports > steps {
-            write!(f, "; the totals also hold {} with no timing", counted(self.reports - steps, "report"))?;
+        if self.untimed_reports > 0 {
+            write!(f, "; the totals also hold {} with no timing", counted(self.untimed_reports, "report"))?;
         }
         self.rates().iter().try_for_each(|rates| write!(f, "\n{rates}"))?;
         if self.ranks.len() > 1 {

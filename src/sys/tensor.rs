@@ -147,4 +147,10 @@ impl Version {
     pub fn has_changed(&self) -> bool {
         self.now() != self.seen
     }
+
+    /// Whether `alias`, a tensor of the same data, has changed since. It may count on its own: `repeat` fills its
+    /// result through a view that autograd does not know of.
+    pub fn has_changed_through(&self, alias: TensorRef<'_>) -> bool {
+        self.has_changed() || alias.version().seen > self.seen
+    }
 }

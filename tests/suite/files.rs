@@ -9,6 +9,7 @@ use crate::support::*;
 
 const V1: &str = include_str!("../fixtures/report-v1.json");
 const V1_LOG: &str = include_str!("../fixtures/log-v1.jsonl");
+const V1_JOB: &str = include_str!("../fixtures/job-v1.json");
 const MINIMAL: &str = include_str!("../fixtures/minimal-v1.json");
 
 fn read(bytes: impl AsRef<[u8]>) -> Result<Report, String> {
@@ -42,6 +43,19 @@ fn format_version_1_opens_whole() {
 }
 
 #[test]
+fn a_summary_of_format_version_1_opens_whole() {
+    let mut summary = Summary::new();
+    summary.read(V1_JOB.as_bytes(), "job.json").unwrap();
+    assert_eq!(
+        summary.to_string(),
+        "3 steps from 1 rank; the rates leave out 1 warm-up step; the totals also hold 4 reports with no timing\n\
+         2000.0 ms/step  1.50 kFLOP/s  300.00 FLOP/token  MFU 15.0%  HFU 20.0%\n\
+         peak given: fp32 10.00 kFLOP/s"
+    );
+    assert_eq!(summary.missing_ranks().collect::<Vec<_>>(), [0]);
+}
+
+#[test]
 fn json_round_trips_counts_past_64_bits() {
     let report = report_of(&[("a.b", Flops::new(u128::MAX / 4, 1, (1 << 64) + 1))]);
     assert!(report.to_json().contains(
@@ -71,7 +85,7 @@ fn reserialised(text: &str) -> Vec<u8> {
 #[case::slurped(|text: &str| format!("[{}]", text.replace("}\n{", "},\n{")).into())]
 fn a_saved_variant_reads_as_the_clean_file_does(
     #[case] vary: fn(&str) -> Vec<u8>,
-    #[values(MINIMAL, V1_LOG)] clean: &str,
+    #[values(MINIMAL, V1_LOG, V1_JOB)] clean: &str,
 ) {
     assert_eq!(read(vary(clean)), Ok(read(clean).unwrap()));
 }
@@ -128,6 +142,7 @@ fn a_log_cut_off_anywhere_in_its_last_line_gives_the_whole_ones() {
 #[case::orphan(MINIMAL.replace("\"fc\"", "\"a.fc\""), "r.json, line 6: row \"a.fc\" does not come after its parent; restore the file, or count again")]
 #[case::empty_part(MINIMAL.replace("\"fc\"", "\".fc\""), "r.json, line 6: row \".fc\" has an empty name in its path; restore the file, or count again")]
 #[case::too_deep(MINIMAL.replace("fc", &["a"; 513].join(".")), "r.json, line 6: a path has more than 512 levels, which is the limit; restore the file, or count again")]
+#[case::only_warm_up(V1_JOB.replace("\"warmup_steps\": 1", "\"warmup_steps\": 4"), "r.json, line 1: rank 1 of `job` has figures that no job can have; merge the logs again")]
 #[case::too_nested(format!("{{\"a\":{}", "[".repeat(100_000)), "r.json, line 1: the JSON is nested more than 64 deep, so it is no report")]
 fn a_bad_file_gets_its_name_its_line_and_the_cause(#[case] text: String, #[case] message: &str) {
     assert_eq!(read(text), Err(message.into()));
@@ -185,7 +200,7 @@ proptest! {
     #![proptest_config(seeded(4000))]
 
     #[test]
-    fn a_damaged_report_is_refused_or_is_sound(bytes in damaged(&[V1, V1_LOG, MINIMAL])) {
+    fn a_damaged_report_is_refused_or_is_sound(bytes in damaged(&[V1, V1_LOG, V1_JOB, MINIMAL])) {
         if let Ok(report) = read(&bytes) {
             assert_rows_add_up(&report);
             prop_assert!(report.table().operators(true).to_string().starts_with("module"));

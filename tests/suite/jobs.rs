@@ -2,7 +2,8 @@
 
 use proptest::prelude::*;
 use rstest::rstest;
-use tch_flops::{Causal, FlopCounter, Flops, MergeError, Report, Summary, dry_run};
+use tch::nn;
+use tch_flops::{Causal, FlopCounter, Flops, MergeError, Report, Summary, dry_run, scope};
 
 use crate::support::*;
 
@@ -36,6 +37,15 @@ fn a_job_runs_at_the_pace_of_its_slowest_rank() {
          peak given: fp32 10.00 kFLOP/s"
     );
     assert_eq!(summary(&[slow, log(0, 2)]).unwrap().to_json(None), job.to_json(None));
+}
+
+#[test]
+fn saved_summaries_join_as_their_logs_do() {
+    let logs = [log(0, 3), log(1, 3).replace("\"seconds\":1.0", "\"seconds\":3.7"), log(2, 3)];
+    let saved = |logs: &[String]| summary(logs).unwrap().to_json(None).unwrap();
+    assert_eq!(saved(&[saved(&logs[..2]), saved(&logs[2..])]), saved(&logs));
+    assert!(summary(&[saved(&logs), log(2, 3)]).unwrap_err().contains("rank 2 is in both 0.jsonl and 1.jsonl"));
+    assert!(summary(&[log(2, 3), saved(&logs)]).unwrap_err().contains("rank 2 is in both 0.jsonl and 1.jsonl"));
 }
 
 #[rstest]
@@ -82,6 +92,28 @@ fn steps_add_their_work_and_share_their_parameters() {
     );
     let cut = merged.to_depth(1);
     assert_eq!((own_work(&cut, LAYER), cut.rows()[0].parameters().total()), (vec![("net", 2, 0, 0)], 16 * 17));
+}
+
+#[test]
+fn a_weight_that_steps_use_under_different_scopes_is_in_the_total_once() {
+    let (critic, actor) = (store(), store());
+    let (c, a) = (layer(&critic, "critic"), layer(&actor, "actor"));
+    let step = |name: &str, stores: &[&nn::VarStore], layers: &[&nn::Linear]| {
+        let counter = stores.iter().fold(FlopCounter::new(), |counter, vs| counter.with_names(vs));
+        let work = || (scope(name), layers.iter().fold(ones(&[4, 16]), |x, &layer| x.apply(layer))).1;
+        Report::from_json(&counter.count(work).unwrap().1.to_json()).unwrap()
+    };
+    let layers = |report: &Report| {
+        let rows = report.rows().iter().filter(|row| row.depth() < 2);
+        rows.map(|row| row.parameters().total() as f64 / (16. * 17.)).collect::<Vec<_>>()
+    };
+    let (first, second) = (step("a", &[&critic], &[&c]), step("b", &[&actor, &critic], &[&a, &c]));
+    let merged = Report::merge([&first, &second]).unwrap();
+    assert_eq!(layers(&merged), [2., 1., 2.]);
+    assert_eq!(Report::from_json(&merged.to_json()).unwrap(), merged);
+    assert_eq!(layers(&Report::merge([first.to_depth(1), second.to_depth(1)]).unwrap()), [2., 1., 2.]);
+    // The stages of a pipeline have different weights.
+    assert_eq!(layers(&Report::merge([first, step("b", &[&actor], &[&a])]).unwrap()), [2., 1., 1.]);
 }
 
 #[test]

@@ -217,12 +217,15 @@ fn a_model_whose_store_is_out_of_reach_is_named_from_copies() {
     );
 }
 
-#[test]
-fn an_rnn_is_one_row() {
+#[rstest]
+#[case("rnn", 2)]
+#[case::at_the_root("", 1)]
+fn an_rnn_is_one_row(#[case] row: &str, #[case] rows: usize) {
     let vs = store();
-    let lstm = nn::lstm(vs.root() / "rnn", 10, 20, nn::RNNConfig { bidirectional: true, ..Default::default() });
+    let path = if row.is_empty() { vs.root() } else { vs.root() / row };
+    let lstm = nn::lstm(path, 10, 20, nn::RNNConfig { bidirectional: true, ..Default::default() });
     let report = count_named(&vs, || lstm.seq(&ones(&[3, 5, 10])));
-    assert_eq!((own_work(&report, 72_000), report.rows().len()), (vec![("rnn", 2, 0, 0)], 2));
+    assert_eq!((own_work(&report, 72_000), report.rows().len()), (vec![(row, 2, 0, 0)], rows));
 }
 
 #[test]
@@ -261,11 +264,18 @@ fn an_in_place_product_on_a_view_keeps_its_row() {
     assert_eq!(own_work(&report, LAYER), [("l", 1, 2, 0)]);
 }
 
-#[test]
-fn a_copy_stops_being_a_weight_when_it_is_changed() {
+#[rstest]
+#[case::copy(|w: &Tensor| w.narrow(0, 0, 4).copy())]
+#[case::repeat(|w: &Tensor| w.get(0).repeat([4, 1]))]
+#[case::contiguous(|w: &Tensor| w.get(0).expand([4, 16], false).contiguous())]
+fn a_copy_stops_being_a_weight_when_it_is_changed(
+    #[case] copy: fn(&Tensor) -> Tensor,
+    #[values(false, true)] no_grad: bool,
+) {
     let vs = store();
     let l = layer(&vs, "l");
-    let report = tch::no_grad(|| count_named(&vs, || weightless(&l.ws.narrow(0, 0, 4).copy().g_add_(&ones(&[16])))));
+    let _no_grad = no_grad.then(tch::no_grad_guard);
+    let report = count_named(&vs, || weightless(&copy(&l.ws).g_add_(&ones(&[16]))));
     assert_eq!(own_work(&report, LAYER), [("", 1, 0, 0)]);
 }
 

@@ -1,13 +1,15 @@
 //! The JSON format. `docs/report.schema.json` describes it.
 
+mod job;
 mod number;
 mod read;
 
+pub(super) use job::Job;
 pub(super) use number::count;
 pub(super) use read::{Document, MAX_BYTES, parse};
 use serde::Serialize;
 
-use super::{ParseError, Problem, Report, Row, Uncounted};
+use super::{ParseError, Problem, Report, Row, Uncounted, WeightSets};
 use crate::op::{Causal, Flops};
 
 const FORMAT_VERSION: u32 = 1;
@@ -30,6 +32,8 @@ struct Written<'a, Extra> {
     modules: &'a [Row],
     uncounted: &'a [Uncounted],
     problems: &'a [Problem],
+    #[serde(skip_serializing_if = "WeightSets::is_empty")]
+    weight_sets: &'a WeightSets,
 }
 
 impl Report {
@@ -53,6 +57,7 @@ impl Report {
             modules: &self.rows,
             uncounted: &self.uncounted,
             problems: &self.problems,
+            weight_sets: &self.weight_sets,
         };
         serde_json::to_string(&written).expect("these types have only string keys")
     }

@@ -21,7 +21,7 @@ impl<'de, T: TryFrom<u128>> Deserialize<'de> for Whole<T> {
 }
 
 /// For a field of a public type, which cannot be a `Whole`.
-pub(in crate::report) fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+pub(in crate::report) fn count<'de, D: Deserializer<'de>, T: TryFrom<u128>>(deserializer: D) -> Result<T, D::Error> {
     Whole::deserialize(deserializer).map(|whole| whole.0)
 }
 

@@ -6,22 +6,23 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::FORMAT_VERSION;
 use super::number::{Phases, Whole};
+use super::{FORMAT_VERSION, Job};
 use crate::op::{Causal, Dtype, Flops};
 use crate::report::row::parent_path;
 use crate::report::step::Timing;
 use crate::report::{
-    MAX_DEPTH, OperatorCost, Parameters, ParseError, Problem, ProblemKind, Report, Row, Uncounted, arrange,
+    MAX_DEPTH, OperatorCost, Parameters, ParseError, Problem, ProblemKind, Report, Row, Uncounted, WeightSets, arrange,
 };
 
 /// The most that one report, or one line of a log, may take.
 pub(in crate::report) const MAX_BYTES: usize = 256 << 20;
 
-/// A report, and its timing if it is a line of a log.
+/// A report, with its timing if it is a line of a log, or its job if it is a summary.
 pub(in crate::report) struct Document {
     pub report: Report,
     pub timing: Option<Timing>,
+    pub job: Option<Job>,
 }
 
 #[derive(Deserialize)]
@@ -44,6 +45,9 @@ struct File<'a> {
     convention: Option<Convention>,
     #[serde(default)]
     dry_run: bool,
+    #[serde(default)]
+    weight_sets: WeightSets,
+    job: Option<Job>,
 
     step: Option<Whole<u64>>,
     rank: Option<Whole<u32>>,
@@ -112,13 +116,13 @@ pub(in crate::report) fn parse(text: &[u8]) -> Result<Document, ParseError> {
 
     let timing = file.timing()?;
     let causal = file.convention.map(|convention| convention.causal_attention).unwrap_or_default();
-    let mut report = Report::new(rows, file.uncounted, causal, file.dry_run);
+    let mut report = Report::new(rows, file.uncounted, file.weight_sets, causal, file.dry_run);
     file.problems.into_iter().for_each(|problem| report.add_problem(problem));
     if checker.is_rounded {
         let message = "a tool such as jq has rounded counts above 2^53, so their last digits are off; keep the original for exact counts";
         report.add_problem(Problem::new(ProblemKind::Rounded, message.into(), None));
     }
-    Ok(Document { report, timing })
+    Ok(Document { report, timing, job: file.job.map(Job::checked).transpose()? })
 }
 
 fn check_version(version: Option<u32>) -> Result<(), ParseError> {

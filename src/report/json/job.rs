@@ -1,0 +1,43 @@
+//! The `job` field of a saved summary.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::count;
+use crate::report::{ParseError, RankSummary, Rates};
+
+/// More steps on a rank than any job takes, and few enough that all ranks' add up in 64 bits.
+const MOST_STEPS: u64 = u32::MAX as u64;
+
+#[derive(Serialize, Deserialize)]
+pub(in crate::report) struct Job {
+    /// These two follow from the ranks.
+    #[serde(skip_deserializing)]
+    pub rates: Option<Rates>,
+    #[serde(skip_deserializing)]
+    pub slowest_rank: u32,
+    #[serde(deserialize_with = "count")]
+    pub world_size: u64,
+    pub peaks: BTreeSet<String>,
+    #[serde(deserialize_with = "count")]
+    pub untimed_reports: u64,
+    pub ranks: Vec<RankSummary>,
+}
+
+impl Job {
+    pub(super) fn checked(self) -> Result<Self, ParseError> {
+        let is_sound = |rank: &RankSummary| {
+            let rates_are_sound = rank.rates.iter().flat_map(Rates::named).all(|(_, rate)| rate >= 0.);
+            let steps_are_sound = rank.warmup_steps < rank.steps && rank.steps <= MOST_STEPS;
+            u64::from(rank.rank) < self.world_size && steps_are_sound && rates_are_sound
+        };
+        match self.ranks.iter().find(|rank| !is_sound(rank)) {
+            Some(RankSummary { rank, .. }) => Err(ParseError::new(
+                1,
+                format!("rank {rank} of `job` has figures that no job can have; merge the logs again"),
+            )),
+            None => Ok(self),
+        }
+    }
+}
