@@ -134,6 +134,10 @@ impl FlopCounter {
         self.change(|settings| settings.pricing.causal = causal)
     }
 
+    pub(crate) fn causal(&self) -> Causal {
+        self.settings.pricing.causal
+    }
+
     /// Makes uncounted work an error from [`Guard::finish`].
     pub fn strict(self, strict: bool) -> Self {
         self.change(|settings| settings.strict = strict)

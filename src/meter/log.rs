@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::Rank;
-use crate::{Error, Report};
+use crate::{Causal, Error, Report};
 
 /// How every line of ours begins.
 const OPENING: &[u8] = b"{\"format_version\":1,\"step\":";
@@ -23,22 +23,29 @@ pub(super) struct Log {
 struct Line {
     step: u64,
     rank: u32,
+    #[serde(default)]
+    convention: Convention,
+}
+
+#[derive(Default, Deserialize)]
+struct Convention {
+    causal_attention: Causal,
 }
 
 impl Log {
-    pub fn open(path: &Path, rank: Rank) -> Result<Self, Error> {
+    pub fn open(path: &Path, rank: Rank, causal: Causal) -> Result<Self, Error> {
         let path = path
             .to_str()
             .map_or_else(|| path.to_owned(), |path| path.replace("{rank}", &rank.index.to_string()).into());
         let open = || {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
             let mut file = File::options().read(true).append(true).create(true).open(&path)?;
-            locked(&mut file, |file| resume(file, rank)).map(|next_step| (file, next_step))
+            locked(&mut file, |file| resume(file, rank, causal)).map(|next_step| (file, next_step))
         };
         match open() {
-            Ok((file, Some(next_step))) => Ok(Self { path, file, next_step }),
-            Ok((_, None)) => Err(Error::invalid(format!(
-                "{} is not a log of steps, and was left as it is; give `with_log` another path",
+            Ok((file, Ok(next_step))) => Ok(Self { path, file, next_step }),
+            Ok((_, Err(objection))) => Err(Error::invalid(format!(
+                "{} {objection}, and was left as it is; give `with_log` another path",
                 path.display()
             ))),
             Err(cause) => Err(Error::Log { path, cause, report: None }),
@@ -69,8 +76,8 @@ fn locked<T>(file: &mut File, work: impl FnOnce(&mut File) -> T) -> T {
     value
 }
 
-/// Mends the end of a log, and gives this rank's next step. `None` if the file is no log.
-fn resume(file: &mut File, rank: Rank) -> io::Result<Option<u64>> {
+/// Mends the end of a log, and gives this rank's next step, or why the file cannot take it.
+fn resume(file: &mut File, rank: Rank, causal: Causal) -> io::Result<Result<u64, &'static str>> {
     let length = file.metadata()?.len();
     let (start, tail) = line_before(file, length)?;
     let parse =
@@ -82,10 +89,13 @@ fn resume(file: &mut File, rank: Rank) -> io::Result<Option<u64>> {
     while end > 0 && steps_seen < 2 * u64::from(rank.world_size) {
         let (start, text) = line_before(file, end)?;
         match parse(&text) {
+            Some(line) if line.convention.causal_attention != causal => {
+                return Ok(Err("has steps that were counted with another `with_causal`"));
+            }
             Some(line) if line.rank == rank.index => (next_step, steps_seen) = (line.step.saturating_add(1), u64::MAX),
             Some(_) => steps_seen += 1,
             None if text.trim_ascii().is_empty() => {}
-            None => return Ok(None),
+            None => return Ok(Err("is not a log of steps")),
         }
         end = start.saturating_sub(1);
     }
@@ -94,7 +104,7 @@ fn resume(file: &mut File, rank: Rank) -> io::Result<Option<u64>> {
         (false, true) => file.set_len(start)?,
         (false, false) => file.write_all(b"\n")?,
     }
-    Ok(Some(next_step))
+    Ok(Ok(next_step))
 }
 
 /// The text between the last newline before `end` and `end`, and where it starts.

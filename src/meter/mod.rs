@@ -129,9 +129,9 @@ impl Meter {
     /// If the log exists, a last line that was cut off is removed, and step numbers go on from the line before.
     ///
     /// # Errors
-    /// The file cannot be opened, or holds something else than a log.
+    /// The file cannot be opened, is no log, or was counted under another convention.
     pub fn with_log(self, path: impl AsRef<Path>) -> Result<Self, Error> {
-        Ok(Self { log: Some(Log::open(path.as_ref(), self.rank)?), ..self })
+        Ok(Self { log: Some(Log::open(path.as_ref(), self.rank, self.counter.causal())?), ..self })
     }
 
     /// Logs rows down to this depth alone, to keep lines short. Totals stay whole.
@@ -237,15 +237,15 @@ pub struct StepGuard<'a> {
 }
 
 impl StepGuard<'_> {
-    /// How many tokens this rank trains on in this step.
+    /// How many tokens this rank trains on in this step. Calls add up, as over micro-batches.
     pub fn tokens(mut self, tokens: u64) -> Self {
-        self.timing.tokens = Some(tokens);
+        self.timing.tokens = Some(tokens.saturating_add(self.timing.tokens.unwrap_or(0)));
         self
     }
 
-    /// How many samples this rank trains on in this step.
+    /// How many samples this rank trains on in this step. Calls add up.
     pub fn samples(mut self, samples: u64) -> Self {
-        self.timing.samples = Some(samples);
+        self.timing.samples = Some(samples.saturating_add(self.timing.samples.unwrap_or(0)));
         self
     }
 

@@ -6,7 +6,8 @@ use std::process::Command;
 use rstest::rstest;
 use tch::{Device, Kind};
 use tch_flops::{
-    Dtype, Error, FlopCounter, Flops, Meter, Peak, PeakSource, Rank, Report, Schedule, Step, add_flops, dry_run, scope,
+    Causal, Dtype, Error, FlopCounter, Flops, Meter, Peak, PeakSource, Rank, Report, Schedule, Step, add_flops,
+    dry_run, scope,
 };
 
 use crate::support::models::gpt::{Config, Gpt};
@@ -157,6 +158,27 @@ fn a_file_that_is_no_log_is_left_alone(
         (meter().with_log(file.path()).unwrap_err().to_string(), &*fs::read_to_string(file.path()).unwrap()),
         (message, text)
     );
+}
+
+#[test]
+fn a_log_is_not_continued_under_another_convention() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    plain_step(&mut meter().with_log(file.path()).unwrap());
+    let other = Meter::for_rank(FlopCounter::new().with_causal(Causal::Unmasked), Device::Cpu, meter().rank());
+    let fact = "has steps that were counted with another `with_causal`, and was left as it is";
+    assert_eq!(
+        other.with_log(file.path()).unwrap_err().to_string(),
+        format!("{} {fact}; give `with_log` another path", file.path().display())
+    );
+}
+
+#[test]
+fn the_tokens_and_samples_of_micro_batches_add_up() {
+    let mut meter = meter();
+    let guard = meter.start().unwrap().tokens(10).samples(1).tokens(30).samples(3);
+    add_flops("mm", Dtype::Fp32, Flops::from(400));
+    let rates = guard.finish().unwrap().unwrap().rates().unwrap();
+    assert_eq!((rates.flops_per_token, rates.flops_per_sample), (Some(10.), Some(100.)));
 }
 
 #[cfg(target_os = "linux")]
