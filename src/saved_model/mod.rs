@@ -193,6 +193,7 @@ fn explain(error: &TchError, inputs: &[Input]) -> String {
     let (cause, progress) = (cause(error), PROGRESS.take());
     let shapes = inputs.iter().map(Input::to_string).collect::<Vec<_>>().join(", ");
     let place = match progress.last_layer {
+        Some(root) if root.is_empty() => "the model failed".into(),
         Some(layer) if progress.is_in_layer => format!("layer `{layer}` failed"),
         Some(layer) => format!("the model failed after layer `{layer}`"),
         None => "the model failed before its first layer".into(),
@@ -202,6 +203,9 @@ fn explain(error: &TchError, inputs: &[Input]) -> String {
         () if cause.contains("Declaration: forward") => {
             let (fact, rest) = cause.split_once(". Declaration: forward(").unwrap_or((&cause, ""));
             let arguments = rest.split_once(" self").map_or("", |(_, arguments)| arguments.trim_start_matches(", "));
+            // libtorch's own count has `self` in it.
+            let too_many = format!("{} were given", inputs.len());
+            let fact = if fact.starts_with("Expected at most") { &too_many } else { fact };
             format!("the inputs do not fit forward({arguments}: {fact}; give one input for each tensor argument")
         }
         () if cause.contains("allocate memory") => {

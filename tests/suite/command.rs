@@ -95,6 +95,7 @@ fn what_cannot_be_counted_is_one_line_with_the_cause_and_the_fix() {
         "mlp.pt",
     ];
     let runs = [
+        "mlp.pt -i 4x16 -i 4x16",
         "mlp.pt -i 4x17",
         "resnet18.pt -i 1x4x64x64 --dry-run",
         "bert.pt -i 2x16",
@@ -152,6 +153,14 @@ fn diff_holds_a_budget(#[case] new: u128, #[case] budget: &str, #[case] code: i3
         report_of(&[("fc", new.into())]).to_json(),
     );
     assert_eq!((outcome.0, &*outcome.2, outcome.1.contains("\nfc ")), (code, message, true));
+}
+
+#[test]
+fn diff_says_when_one_side_has_more_steps() {
+    assert_eq!(
+        outcome(&mut program("diff log-v1.jsonl minimal-v1.json"), "").2,
+        "tch-flops: this compares sums over 3 and 1 steps; give as many steps on each side\n"
+    );
 }
 
 #[test]

@@ -66,8 +66,13 @@ fn show(files: &[impl AsRef<Path>], output: &Output) -> Result<()> {
 }
 
 fn diff(old: &Path, new: &Path, fail_above: Option<f64>) -> Result<ExitCode> {
-    let diff = read(&[old])?.report()?.diff(&read(&[new])?.report()?)?;
+    let (old, new) = (read(&[old])?, read(&[new])?);
+    let diff = old.report()?.diff(&new.report()?)?;
     write(&diff.to_string())?;
+    let [old, new] = [old, new].map(|summary| summary.ranks().iter().map(|rank| rank.steps).sum::<u64>().max(1));
+    if old != new {
+        say(&format!("this compares sums over {old} and {new} steps; give as many steps on each side"));
+    }
     let Some(budget) = fail_above.filter(|&budget| diff.growth() > budget) else { return Ok(ExitCode::SUCCESS) };
     let growth =
         if diff.growth().is_finite() { format!("by {:.2}%", diff.growth() * 100.) } else { "from nothing".into() };
