@@ -52,11 +52,7 @@ impl Metrics {
         let mut sums: std::collections::BTreeMap<_, _> =
             self.modules.iter().map(|label| (label.clone(), Flops::default())).collect();
         for row in step.report().to_depth(self.depth).rows().iter().filter(|row| row.own().executed() > 0) {
-            let mut label: String = if row.depth() == 0 {
-                "(root)".into()
-            } else {
-                printable(row.path()).chars().take(LONGEST_LABEL).collect()
-            };
+            let mut label = if row.depth() == 0 { "(root)".into() } else { label(row.path()) };
             if self.modules.len() >= MOST_MODULES && !self.modules.contains(&label) {
                 label = OTHER.into();
             }
@@ -65,4 +61,9 @@ impl Metrics {
         }
         sums
     }
+}
+
+/// Backslashes are doubled: the Prometheus exporter takes a single one for an escape, and would merge two names.
+fn label(path: &str) -> String {
+    printable(path).chars().take(LONGEST_LABEL).collect::<String>().replace('\\', r"\\")
 }

@@ -83,6 +83,21 @@ fn labels_are_bounded_however_many_modules_there_are() {
     assert!(page.contains("tch_flops_steps_total{rank=\"0\"} 200"), "{page}");
 }
 
+#[test]
+fn names_that_differ_in_backslashes_stay_apart() {
+    let (recorder, mut meter) = (PrometheusBuilder::new().build_recorder(), meter().with_metrics(1));
+    let step = meter.start().unwrap();
+    for (name, flops) in [(r"a\b", 1), (r"a\\b", 2), (r#"a\""#, 3), (r#"a""#, 4)] {
+        let _module = scope(name);
+        add_flops("mm", Dtype::Fp32, flops);
+    }
+    metrics::with_local_recorder(&recorder, || step.finish().unwrap());
+    let page = recorder.handle().render();
+    for (escaped, flops) in [(r"a\\b", 1), (r"a\\\\b", 2), (r#"a\\\""#, 3), (r#"a\""#, 4)] {
+        assert!(page.contains(&format!("module=\"{escaped}\",phase=\"forward\"}} {flops}\n")), "{escaped}\n{page}");
+    }
+}
+
 fn query(prometheus: &str, series: &str) -> Option<serde_json::Value> {
     let (mut stream, mut reply) = (TcpStream::connect(prometheus).ok()?, String::new());
     write!(stream, "GET /api/v1/query?query={series} HTTP/1.0\r\n\r\n").ok()?;
