@@ -85,14 +85,17 @@ fn find(handle: u64) -> Option<Arc<dyn Sink>> {
     own.ok().flatten().or_else(|| lock(&EVERYWHERE).get(&handle).cloned())
 }
 
+fn sinks(handles: &[u64]) -> impl Iterator<Item = Arc<dyn Sink>> {
+    handles.iter().copied().filter_map(find)
+}
+
 /// Visits the sinks that see this thread.
 pub(crate) fn each_sink(mut visit: impl FnMut(&dyn Sink)) {
     carry::handles().filter_map(find).for_each(|sink| visit(&*sink));
 }
 
 pub(super) unsafe extern "C" fn observe(raw: &ffi::Event) {
-    let deliver =
-        |event: &Event<'_>| event.handles().iter().filter_map(|&h| find(h)).for_each(|sink| sink.operator(event));
+    let deliver = |event: &Event<'_>| sinks(event.handles()).for_each(|sink| sink.operator(event));
     // SAFETY: the kernel holds the call's arguments and results until this returns, and `op` came from `hook`.
     contained(|| unsafe { Event::read(raw, deliver) });
 }
@@ -116,11 +119,11 @@ pub(super) unsafe extern "C" fn copied(from: *const C_tensor, to: *const C_tenso
     else {
         return;
     };
-    contained(|| handles.iter().filter_map(|&handle| find(handle)).for_each(|sink| sink.copied(from, to)));
+    contained(|| sinks(handles).for_each(|sink| sink.copied(from, to)));
 }
 
 pub(super) unsafe extern "C" fn looked_up(table: *const C_tensor, handles: Slice<u64>) {
     // SAFETY: the kernel holds both until this returns.
     let (Some(table), handles) = (unsafe { (TensorRef::from_raw(table), handles.get()) }) else { return };
-    contained(|| handles.iter().filter_map(|&handle| find(handle)).for_each(|sink| sink.looked_up(table)));
+    contained(|| sinks(handles).for_each(|sink| sink.looked_up(table)));
 }
