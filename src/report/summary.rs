@@ -83,12 +83,13 @@ impl Summary {
     /// # Errors
     /// It was counted under another convention than those before it.
     pub fn add_report(&mut self, report: &Report) -> Result<(), MergeError> {
-        self.add_from_job(report, None, None)?;
+        self.add_work(report, None, None)?;
         self.untimed_reports = self.untimed_reports.saturating_add(1);
         Ok(())
     }
 
-    fn add_from_job(
+    /// What a bare report, a step and a saved summary have in common. On an error nothing is added.
+    fn add_work(
         &mut self,
         report: &Report,
         world_size: Option<u32>,
@@ -129,7 +130,7 @@ impl Summary {
         }
         // Another file may have the ranks that this one lacks.
         report.problems.retain(|problem| problem.kind() != ProblemKind::MissingRank);
-        self.add_from_job(&report, job.world_size.try_into().ok(), job.peaks)?;
+        self.add_work(&report, job.world_size.try_into().ok(), job.peaks)?;
         self.untimed_reports = self.untimed_reports.saturating_add(job.untimed_reports);
         for RankSummary { rank, steps, warmup_steps, rates } in job.ranks {
             let (all, steady) = (Totals::behind(None, steps), Totals::behind(rates, steps - warmup_steps));
@@ -143,7 +144,7 @@ impl Summary {
         if let Some((_, second)) = known.zip(source).filter(|(first, second)| first.1 != second.1) {
             return Err(self.duplicate(timing.rank, second));
         }
-        self.add_from_job(report, timing.world_size, timing.peak.clone())?;
+        self.add_work(report, timing.world_size, timing.peak.clone())?;
         let rank = self.ranks.entry(timing.rank).or_default();
         rank.source = rank.source.take().or_else(|| source.cloned());
         // Only in a log does a step that goes back mean a repeat. In memory they may come in any order.
