@@ -121,7 +121,7 @@ impl Count {
         let (parameters, set) = tree.parameters(py)?;
         let problems = problems_of(&self.tracker, &tree);
         self.tracker.handle.with(|count| {
-            count.add_parameters(parameters.iter().map(|(path, own)| (&**path, *own)), set);
+            parameters.into_iter().for_each(|(path, own)| count.add_parameters(path, own, set));
             problems.iter().for_each(|(kind, message)| count.add_problem(*kind, message.clone()));
         });
         let report = running.finish().map(Report::from).map_err(raise)?;

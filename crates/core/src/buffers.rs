@@ -1,7 +1,7 @@
 //! A buffer of events for each thread, so that no operator takes a lock.
 
 use std::cell::{Cell, RefCell};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use rtrb::{Consumer, Producer, RingBuffer};
@@ -12,6 +12,8 @@ use crate::place::MOST_BUFFERED_EVENTS;
 
 /// An event's place in the order of all threads' events.
 type Ticket = u64;
+/// That of every event while a count has one thread. It spares an atomic addition, and comes before all others.
+const SOLE_THREAD: Ticket = 0;
 type Reader = Consumer<(Ticket, Event)>;
 type Writer = Producer<(Ticket, Event)>;
 
@@ -21,6 +23,7 @@ thread_local! {
 }
 
 pub(crate) struct Buffers {
+    has_several_threads: AtomicBool,
     next_ticket: AtomicU64,
     writers: ThreadLocal<RefCell<Writer>>,
     readers: Mutex<Vec<Reader>>,
@@ -30,7 +33,12 @@ impl Buffers {
     /// The calling thread gets its buffer at once. A thread's values end in the reverse order of their first use, so
     /// the buffer then outlasts a guard that the user keeps in a `thread_local!`.
     pub fn new() -> Self {
-        let buffers = Self { next_ticket: AtomicU64::new(0), writers: ThreadLocal::new(), readers: Mutex::default() };
+        let buffers = Self {
+            has_several_threads: false.into(),
+            next_ticket: (SOLE_THREAD + 1).into(),
+            writers: ThreadLocal::new(),
+            readers: Mutex::default(),
+        };
         buffers.writers.get_or(|| buffers.add_thread());
         buffers
     }
@@ -44,7 +52,11 @@ impl Buffers {
         if writer.is_full() {
             make_room();
         }
-        let ticket = self.next_ticket.fetch_add(1, Ordering::AcqRel);
+        // An event that follows from another thread's also follows that thread's setting of the flag.
+        let ticket = match self.has_several_threads.load(Ordering::Relaxed) {
+            true => self.next_ticket.fetch_add(1, Ordering::AcqRel),
+            false => SOLE_THREAD,
+        };
         // Forgetting the refused event spares the copy that dropping it would need.
         assert!(writer.push((ticket, event())).map_err(std::mem::forget).is_ok(), "a drained buffer has room");
     }
@@ -53,7 +65,9 @@ impl Buffers {
     fn add_thread(&self) -> RefCell<Writer> {
         let spare = SPARE.try_with(Cell::take).ok().flatten();
         let (writer, reader) = spare.unwrap_or_else(|| RingBuffer::new(MOST_BUFFERED_EVENTS));
-        self.readers.lock().push(reader);
+        let mut readers = self.readers.lock();
+        self.has_several_threads.store(!readers.is_empty(), Ordering::Relaxed);
+        readers.push(reader);
         RefCell::new(writer)
     }
 
@@ -103,15 +117,16 @@ mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
 
     use super::*;
+    use crate::event::PlainEvent;
 
     fn push(buffers: &Buffers, weight: u32) {
-        buffers.push(|| Event::UsedAsEmbedding { weight }, || unreachable!("there is room"));
+        buffers.push(|| PlainEvent::UsedAsEmbedding { weight }.into(), || unreachable!("there is room"));
     }
 
     fn drained(buffers: &Buffers) -> Vec<u32> {
         let mut weights = Vec::new();
         buffers.drain(|event| match event {
-            Event::UsedAsEmbedding { weight } => weights.push(*weight),
+            Event::Plain(PlainEvent::UsedAsEmbedding { weight }) => weights.push(*weight),
             _ => unreachable!("no other kind was pushed"),
         });
         weights

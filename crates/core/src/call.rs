@@ -78,7 +78,7 @@ pub(crate) fn first_dtype(values: &[Value<'_>]) -> Option<Dtype> {
 }
 
 /// How many pairs of a query and a key a mask leaves in.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
     /// With the mask.
     pub unmasked: u64,
@@ -87,7 +87,7 @@ pub struct Share {
 }
 
 /// The larger operator that a call is a part of, where that changes its cost.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     /// It stands alone.
     Whole,

@@ -12,6 +12,14 @@ pub struct NodeId {
     pub number: u64,
 }
 
+impl NodeId {
+    /// Whether the node adds to a leaf's `grad`. Autograd gives all such nodes the last number, to run them first.
+    #[inline]
+    pub(crate) fn accumulates_a_gradient(self) -> bool {
+        self.number == u64::MAX
+    }
+}
+
 /// What a thread is doing at one moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Context {

@@ -5,15 +5,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tch_flops_report::build::Fault;
 use tch_flops_report::{Dtype, Error, Flops, Location, Parameters, Phase, ProblemKind, Report};
 
 use crate::buffers::Buffers;
 use crate::call::{Call, Part};
 use crate::context::{Context, NodeId};
-use crate::event::{CallDetails, Event, PricedCall};
+use crate::event::{CallDetails, Event, PlainEvent, PricedCall};
 use crate::formula::Cost;
+use crate::lazy_state::{LazyState, Outcome};
 use crate::masks::MaskReading;
 use crate::measure::{AnyOperator, BufferedCall, MeasuredCall, ModuleEvent, StorageChange};
 use crate::observed::{ObservedCall, UsedWeights};
@@ -33,8 +34,7 @@ pub struct Count {
     names: Option<Arc<WeightNames>>,
     started_at: Location,
     buffers: Buffers,
-    /// Boxed, so that each part of a count is small enough for the allocator's quick path.
-    state: Box<Mutex<CountState>>,
+    state: Mutex<LazyState>,
     is_dry_run: AtomicBool,
     wants_node_lifetimes: AtomicBool,
     /// The first reason not to trust the rows.
@@ -51,13 +51,13 @@ impl Count {
         context: Context,
         started_at: Location,
     ) -> Self {
-        let state = CountState::new(&settings, names.clone(), context.next_node, started_at);
+        let state = LazyState::new(settings.clone(), names.clone(), context.next_node, started_at);
         Self {
             settings,
             names,
             started_at,
             buffers: Buffers::new(),
-            state: Box::new(Mutex::new(state)),
+            state: Mutex::new(state),
             is_dry_run: context.is_dry_run.into(),
             wants_node_lifetimes: false.into(),
             fault: OnceLock::new(),
@@ -107,7 +107,7 @@ impl Count {
     ///
     /// Callbacks hear of each call with its FLOPs, so with any of those this waits for the mask's device.
     pub fn add_mask(&self, reading: MaskReading) -> Option<Part> {
-        self.state.lock().masks.add(reading, !self.settings.callbacks.is_empty())
+        self.state.lock().get().masks.add(reading, !self.settings.callbacks.is_empty())
     }
 
     /// Measures one call of any operator.
@@ -147,12 +147,12 @@ impl Count {
 
     /// Says what storages are for, for a front end that knows. Call it just before the end.
     pub fn name_storages(&self, parameters: &[usize], optimizer_state: &[usize]) {
-        self.merged().measurer.iter_mut().for_each(|measurer| measurer.name_storages(parameters, optimizer_state));
+        self.state().measurer.iter_mut().for_each(|measurer| measurer.name_storages(parameters, optimizer_state));
     }
 
     /// Takes time in which the count was paused off its wall time. Call it just before the end.
     pub fn leave_out_time(&self, paused: Duration) {
-        self.merged().measurer.iter_mut().for_each(|measurer| measurer.leave_out_time(paused));
+        self.state().measurer.iter_mut().for_each(|measurer| measurer.leave_out_time(paused));
     }
 
     /// Counts work that went around the dispatcher. Outside forward, only the forward part of `flops` is charged.
@@ -177,12 +177,12 @@ impl Count {
 
     /// Opens a scope inside the open ones. Dots separate levels.
     pub fn open_scope(&self, name: &str, at: Location, context: Context) {
-        self.push(Event::ScopeOpened { name: name.into(), at, now: context.next_node });
+        self.push(PlainEvent::ScopeOpened { name: name.into(), at, now: context.next_node });
     }
 
     /// Closes the innermost scope.
     pub fn close_scope(&self, context: Context) {
-        self.push(Event::ScopeClosed { inner_scopes: 0, now: context.next_node });
+        self.push(PlainEvent::ScopeClosed { inner_scopes: 0, now: context.next_node });
     }
 
     /// Closes a scope while `inner_scopes` others are open inside it. [`finish`](Self::finish) then fails.
@@ -193,7 +193,7 @@ impl Count {
         innermost: (&str, Location),
         context: Context,
     ) {
-        self.push(Event::ScopeClosed { inner_scopes, now: context.next_node });
+        self.push(PlainEvent::ScopeClosed { inner_scopes, now: context.next_node });
         self.fail(Fault::ScopeOrder { closed: (closed.0.into(), closed.1), open: (innermost.0.into(), innermost.1) });
     }
 
@@ -233,12 +233,12 @@ impl Count {
 
     /// Takes note that a named weight was the table of an embedding.
     pub fn record_embedding(&self, weight: u32) {
-        self.push(Event::UsedAsEmbedding { weight });
+        self.push(PlainEvent::UsedAsEmbedding { weight });
     }
 
     /// Says what else was seen of the named weights, so that the advice is true if no counted operator used one.
     pub fn record_sign_of_use(&self, sign: SignOfUse) {
-        self.state.lock().placer.sign_of_use = sign;
+        self.push(PlainEvent::WeightsUsed(sign));
     }
 
     /// Takes note that observing has failed, so some work may be missing.
@@ -248,29 +248,28 @@ impl Count {
 
     /// Puts parameters in a row, for a front end that knows its modules. Parameters with one `set` are the same
     /// weights in every report, so that a merge counts them once.
-    pub fn add_parameters<'a>(&self, by_path: impl IntoIterator<Item = (&'a str, Parameters)>, set: u64) {
-        let mut state = self.merged();
-        by_path.into_iter().for_each(|(path, parameters)| state.add_parameters(path, parameters, set));
+    pub fn add_parameters(&self, path: Arc<str>, parameters: Parameters, set: u64) {
+        self.push(PlainEvent::ModuleParameters { path, parameters, set });
     }
 
     /// Adds a problem that a front end has found. The message gives the fact and the fix.
     pub fn add_problem(&self, kind: ProblemKind, message: String) {
-        self.merged().other_problems.push((kind, message));
+        self.state().other_problems.push((kind, message));
     }
 
     /// The work that has its row by now, with no problems and no named weights.
     pub fn report_so_far(&self) -> Report {
-        self.merged().report_so_far()
+        self.state().report_so_far()
     }
 
     /// The path that the backward of a node is charged to.
     pub fn path_of(&self, node: NodeId) -> Arc<str> {
-        self.merged().placer.path_of(node)
+        self.state().placer.path_of(node)
     }
 
     /// The path of the row whose weight was used last.
     pub fn last_weighted_path(&self) -> Option<Arc<str>> {
-        self.merged().placer.last_weighted_path()
+        self.state().placer.last_weighted_path()
     }
 
     /// The report. `parameters` has the size of each named weight.
@@ -278,26 +277,17 @@ impl Count {
     /// # Errors
     /// The rows cannot be trusted, or a strict count may be too low. The error holds the report.
     pub fn finish(&self, parameters: &[Parameters]) -> Result<Report, Error> {
-        self.merged().place_all();
-        self.run_callbacks();
-        let mut state = self.merged();
-        let measured = state.measurer.take().map(|measurer| measurer.finish());
-        measured
-            .iter()
-            .flat_map(|measured| &measured.failure)
-            .for_each(|message| self.record_observer_failure(message));
-        let mut report = state.report(parameters, measured, self.is_dry_run.load(Ordering::Relaxed));
-        problems::add(&mut report, &state, self.names.as_deref(), self.started_at);
-        if let Some(message) = self.observer_failure.get() {
+        if !self.settings.callbacks.is_empty() {
+            self.state().place_all();
+            self.run_callbacks();
+        }
+        let is_dry_run = self.is_dry_run.load(Ordering::Relaxed);
+        let Outcome { mut report, overflow, device_failure } = self.merged().finish(parameters, is_dry_run);
+        if let Some(message) = self.observer_failure.get().or(device_failure.as_ref()) {
+            self.record_observer_failure(message);
             problems::add_observer_failure(&mut report, message, self.started_at);
         }
-        match self
-            .fault
-            .get()
-            .map(|fault| (**fault).clone())
-            .or(state.overflow.take())
-            .or_else(|| self.fault_if_strict(&report))
-        {
+        match self.fault.get().map(|fault| (**fault).clone()).or(overflow).or_else(|| self.fault_if_strict(&report)) {
             Some(fault) => Err(fault.into_error(report)),
             None => Ok(report),
         }
@@ -308,7 +298,7 @@ impl Count {
         if context.is_dry_run {
             self.is_dry_run.store(true, Ordering::Relaxed);
         }
-        self.buffers.push(|| Event::Call(call()), || self.merge());
+        self.buffers.push(|| Event::Plain(PlainEvent::Call(call())), || self.merge());
         if !self.settings.callbacks.is_empty() {
             self.run_callbacks();
         }
@@ -335,8 +325,8 @@ impl Count {
         self.push_call(|| PricedCall { operator, dtype, flops, origin, details }, &context);
     }
 
-    fn push(&self, event: Event) {
-        self.buffers.push(|| event, || self.merge());
+    fn push(&self, event: impl Into<Event>) {
+        self.buffers.push(|| event.into(), || self.merge());
     }
 
     #[cold]
@@ -345,7 +335,11 @@ impl Count {
     }
 
     /// The state, with every event so far in it.
-    fn merged(&self) -> MutexGuard<'_, CountState> {
+    fn state(&self) -> MappedMutexGuard<'_, CountState> {
+        MutexGuard::map(self.merged(), LazyState::get)
+    }
+
+    fn merged(&self) -> MutexGuard<'_, LazyState> {
         let mut state = self.state.lock();
         self.buffers.drain(|event| state.record(event));
         self.wants_node_lifetimes.store(state.wants_node_lifetimes(), Ordering::Relaxed);
@@ -355,7 +349,7 @@ impl Count {
     /// Callbacks run without the lock, since they may ask where they are.
     #[inline(never)]
     fn run_callbacks(&self) {
-        let ready = std::mem::take(&mut self.merged().ready_for_callbacks);
+        let ready = std::mem::take(&mut self.state().ready_for_callbacks);
         for event in &ready {
             let faults = self.settings.callbacks.iter().filter_map(|callback| callback.run(event).err());
             faults.for_each(|fault| self.fail(*fault));

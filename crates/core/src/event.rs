@@ -4,27 +4,18 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use smol_str::SmolStr;
-use tch_flops_report::{Dtype, Flops, Location};
+use tch_flops_report::{Dtype, Flops, Location, Parameters};
 
 use crate::context::NodeId;
 use crate::measure::{BufferedCall, ModuleEvent, StorageChange};
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
+use crate::weight_names::SignOfUse;
 
 /// Each `now` is the id that the thread's next autograd node would have got.
 pub(crate) enum Event {
-    Call(PricedCall),
+    Plain(PlainEvent),
     Measured(BufferedCall),
     StorageChanged(StorageChange),
-    ScopeOpened {
-        name: SmolStr,
-        at: Location,
-        now: NodeId,
-    },
-    /// `inner_scopes` are the scopes inside it that are still open.
-    ScopeClosed {
-        inner_scopes: usize,
-        now: NodeId,
-    },
     FirstRunBegan {
         log: Arc<ReplayLog>,
         now: NodeId,
@@ -53,11 +44,64 @@ pub(crate) enum Event {
         event: ModuleEvent,
         thread: u64,
     },
+}
+
+/// An event that holds all that it means, so that a later count can repeat it.
+#[derive(Clone, PartialEq)]
+pub(crate) enum PlainEvent {
+    Call(PricedCall),
+    ScopeOpened {
+        name: SmolStr,
+        at: Location,
+        now: NodeId,
+    },
+    /// `inner_scopes` are the scopes inside it that are still open.
+    ScopeClosed {
+        inner_scopes: usize,
+        now: NodeId,
+    },
     UsedAsEmbedding {
         weight: u32,
     },
+    WeightsUsed(SignOfUse),
+    /// `set` is the same for the same weights in every report.
+    ModuleParameters {
+        path: Arc<str>,
+        parameters: Parameters,
+        set: u64,
+    },
 }
 
+impl From<PlainEvent> for Event {
+    fn from(event: PlainEvent) -> Self {
+        Self::Plain(event)
+    }
+}
+
+impl PlainEvent {
+    /// Moves the numbers of one thread's nodes, so that the number `from` becomes `to`.
+    #[inline]
+    pub fn renumber(&mut self, thread: u64, from: u64, to: u64) {
+        let moved = |number: u64| number.wrapping_sub(from).wrapping_add(to);
+        let renumber = |node: &mut NodeId| {
+            if node.thread == thread && !node.accumulates_a_gradient() {
+                node.number = moved(node.number);
+            }
+        };
+        match self {
+            Self::Call(PricedCall { origin, .. }) => {
+                origin.running_node.iter_mut().for_each(renumber);
+                if let Some(nodes) = origin.nodes.as_mut().filter(|_| origin.thread == thread) {
+                    *nodes = moved(nodes.start)..moved(nodes.end);
+                }
+            }
+            Self::ScopeOpened { now, .. } | Self::ScopeClosed { now, .. } => renumber(now),
+            Self::UsedAsEmbedding { .. } | Self::WeightsUsed(_) | Self::ModuleParameters { .. } => {}
+        }
+    }
+}
+
+#[derive(Clone, PartialEq)]
 pub(crate) struct PricedCall {
     /// Borrowed from the dispatcher's operators, and owned for work that the user added.
     pub operator: Cow<'static, Arc<str>>,
@@ -70,6 +114,7 @@ pub(crate) struct PricedCall {
 }
 
 /// What only errors and callbacks need.
+#[derive(Clone, PartialEq)]
 pub(crate) struct CallDetails {
     /// Where the user gave its formula or its FLOPs.
     pub priced_at: Option<Location>,

@@ -47,6 +47,7 @@ mod settings;
 mod sum;
 
 mod buffers;
+mod last_count;
 mod masks;
 mod measure;
 mod waiting;
@@ -54,6 +55,8 @@ mod waiting;
 mod state;
 
 mod problems;
+
+mod lazy_state;
 
 mod count;
 

@@ -51,7 +51,7 @@ pub struct Tf32 {
 }
 
 /// The named weights that a call's arguments are, or were computed from.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct UsedWeights {
     /// The last operand that is a named weight.
     pub operand: Option<WeightOrigin>,

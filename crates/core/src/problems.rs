@@ -26,7 +26,7 @@ pub(crate) fn add(report: &mut Report, state: &CountState, names: Option<&Weight
         let fix = words().run_inside_the_count;
         add(ProblemKind::NothingCounted, fact, fix, started_at);
     } else if let Some(names) = names.filter(|_| !saw_nothing && !state.placer.has_used_a_weight() && orphans == 0)
-        && let Some((fact, fix)) = unused_names(names, state.placer.sign_of_use)
+        && let Some((fact, fix)) = unused_names(names, state.sign_of_use)
     {
         add(ProblemKind::NamesUnused, &fact, &fix, names.given_at);
     }

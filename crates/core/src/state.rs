@@ -9,7 +9,7 @@ use tch_flops_report::{Causal, Dtype, Flops, Location, Parameters, Phase, Proble
 use crate::call::Part;
 use crate::callback::OperatorEvent;
 use crate::context::NodeId;
-use crate::event::{CallDetails, Event, PricedCall};
+use crate::event::{CallDetails, Event, PlainEvent, PricedCall};
 use crate::formula::as_part;
 use crate::masks::Masks;
 use crate::measure::{BufferedCall, Measured, Measurer};
@@ -18,7 +18,7 @@ use crate::settings::Settings;
 use crate::sum::{Calls, Sums, Work};
 use crate::tree::{RowId, parts};
 use crate::waiting::{Waiting, WaitingWork};
-use crate::weight_names::WeightNames;
+use crate::weight_names::{SignOfUse, WeightNames};
 
 /// The rows that a count with no names has room for at first: a small model's, for which growing would show.
 const FEW_ROWS: usize = 64;
@@ -43,6 +43,8 @@ pub(crate) struct CountState {
     pub overflow: Option<Fault>,
     /// The first scope with no name.
     pub empty_scope: Option<Location>,
+    /// What to tell the user if no counted operator uses a named weight.
+    pub sign_of_use: SignOfUse,
     pub other_problems: Vec<(ProblemKind, String)>,
     /// Each with its row and its weight set.
     module_parameters: Vec<(RowId, Parameters, u64)>,
@@ -66,6 +68,7 @@ impl CountState {
             ready_for_callbacks: Vec::new(),
             overflow: None,
             empty_scope: None,
+            sign_of_use: SignOfUse::None,
             other_problems: Vec::new(),
             module_parameters: Vec::new(),
         }
@@ -74,11 +77,17 @@ impl CountState {
     #[inline]
     pub fn record(&mut self, event: &mut Event) {
         match event {
-            Event::Call(call) if call.origin.phase == Phase::Optimizer => return self.record_optimizer_call(call),
-            Event::Call(call) => self.record_call(call),
+            Event::Plain(PlainEvent::Call(call)) => match call.origin.phase {
+                Phase::Optimizer => return self.record_optimizer_call(call),
+                _ => self.record_call(call),
+            },
+            Event::Plain(PlainEvent::ScopeOpened { name, at, now }) => self.open_scope(name, *at, *now),
+            Event::Plain(PlainEvent::WeightsUsed(sign)) => return self.sign_of_use = *sign,
+            Event::Plain(PlainEvent::ModuleParameters { path, parameters, set }) => {
+                return self.module_parameters.push((self.placer.row_at(path), *parameters, *set));
+            }
             Event::Measured(call) => return self.record_measured(call),
             Event::StorageChanged(change) => return self.measurer.iter_mut().for_each(|one| one.add_change(*change)),
-            Event::ScopeOpened { name, at, now } => self.open_scope(name, *at, *now),
             _ => follow(&mut self.placer, event),
         }
         if let Some(measurer) = &mut self.measurer {
@@ -226,10 +235,6 @@ impl CountState {
         self.sum_waiting_work();
     }
 
-    pub fn add_parameters(&mut self, path: &str, parameters: Parameters, set: u64) {
-        self.module_parameters.push((self.placer.row_at(path), parameters, set));
-    }
-
     pub fn report_so_far(&mut self) -> Report {
         self.settle_masks();
         let rows = self.placer.rows();
@@ -277,16 +282,16 @@ impl CountState {
 fn follow(placer: &mut Placer, event: &Event) {
     match event {
         Event::CallSkipped { operator, now } => placer.skip_call(operator, *now),
-        Event::Call(_) | Event::Measured(_) | Event::StorageChanged(_) | Event::Module { .. } => {}
-        Event::ScopeOpened { name, now, .. } => _ = placer.open_scope(name, *now),
-        Event::ScopeClosed { inner_scopes, now } => placer.close_scope(*inner_scopes, *now),
+        Event::Plain(PlainEvent::ScopeOpened { name, now, .. }) => _ = placer.open_scope(name, *now),
+        Event::Plain(PlainEvent::ScopeClosed { inner_scopes, now }) => placer.close_scope(*inner_scopes, *now),
         Event::FirstRunBegan { log, now } => placer.begin_first_run(log.clone(), *now),
         Event::RecomputeBegan { scopes, log, now, running_node } => {
             placer.begin_recompute(scopes, log.clone(), *now, *running_node);
         }
         Event::SegmentEnded { now } => placer.end_segment(*now),
         Event::NodeWatched { node, lifetime } => placer.watch_node(*node, lifetime.clone()),
-        Event::UsedAsEmbedding { weight } => placer.record_embedding(*weight),
+        Event::Plain(PlainEvent::UsedAsEmbedding { weight }) => placer.record_embedding(*weight),
+        Event::Plain(_) | Event::Measured(_) | Event::StorageChanged(_) | Event::Module { .. } => {}
     }
 }
 

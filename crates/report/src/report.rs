@@ -48,8 +48,8 @@ impl Uncounted {
 /// What each module cost. `Display` gives the default [`table`](Self::table).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Report {
-    /// Depth first, from the root. They never change, since `index` holds their positions.
-    pub(crate) rows: Vec<Row>,
+    /// Depth first, from the root. They never move, since `index` holds their positions. Clones share them.
+    pub(crate) rows: Arc<Vec<Row>>,
     pub(crate) uncounted: Vec<Uncounted>,
     pub(crate) problems: Vec<Problem>,
     pub(crate) weight_sets: WeightSets,
@@ -73,7 +73,7 @@ impl Report {
         uncounted.sort_by(|a, b| natural_order(&a.module, &b.module).then_with(|| a.operator.cmp(&b.operator)));
         weight_sets.limit_parameters(&mut rows);
         Self {
-            rows,
+            rows: Arc::new(rows),
             uncounted,
             problems: Vec::new(),
             weight_sets,
@@ -95,7 +95,7 @@ impl Report {
         let costs = sums.costs();
         if !costs.is_empty() {
             let position = self.optimizer_position();
-            self.rows[position].optimizer_costs = costs;
+            Arc::make_mut(&mut self.rows)[position].optimizer_costs = costs;
         }
     }
 

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::call::{Access, DeviceName, Duration, MeasuredCall, TensorUse};
 use super::operator::AnyOperator;
-use crate::context::Context;
+use crate::context::{Context, NodeId};
 use crate::weight_names::WeightNames;
 use crate::weight_origin::WeightOrigin;
 
@@ -66,8 +66,8 @@ impl BufferedCall {
         self.storages.split_at(self.storages.iter().take_while(|used| used.access.is_of_an_argument()).count())
     }
 
-    /// Whether it adds to a leaf's `grad`. Autograd gives the nodes that do so the last number, to run them first.
+    /// Whether it adds to a leaf's `grad`.
     pub(super) fn accumulates_a_gradient(&self) -> bool {
-        self.context.running_node.is_some_and(|node| node.number == u64::MAX)
+        self.context.running_node.is_some_and(NodeId::accumulates_a_gradient)
     }
 }

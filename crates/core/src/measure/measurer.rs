@@ -14,7 +14,7 @@ use super::operator::Traffic;
 use super::operator_sums::{Calls, OperatorSums, RunningTimer};
 use crate::call::Part;
 use crate::context::NodeId;
-use crate::event::Event;
+use crate::event::{Event, PlainEvent};
 use crate::observed::UsedWeights;
 use crate::place::{CallOrigin, Destination, Placer};
 use crate::settings::Settings;
@@ -147,7 +147,7 @@ impl Measurer {
     #[inline]
     pub fn log(&mut self, event: &Event, total: Flops) {
         match (&mut self.ledger, event) {
-            (Some(ledger), Event::Call(_)) => ledger.log.set_flops(total),
+            (Some(ledger), Event::Plain(PlainEvent::Call(_))) => ledger.log.set_flops(total),
             (Some(ledger), Event::Module { event, thread }) => ledger.log.add_module_event(event.clone(), *thread),
             _ => {}
         }

@@ -16,7 +16,7 @@ use crate::call::Part;
 use crate::context::NodeId;
 use crate::observed::UsedWeights;
 use crate::tree::{RowId, Tree};
-use crate::weight_names::{SignOfUse, WeightNames};
+use crate::weight_names::WeightNames;
 
 /// A thread's position among those of its count.
 type ThreadIndex = usize;
@@ -24,6 +24,7 @@ type ThreadIndex = usize;
 const STARTING_THREAD: ThreadIndex = 0;
 
 /// What decides a call's row.
+#[derive(Clone, PartialEq)]
 pub(crate) struct CallOrigin {
     pub phase: Phase,
     pub thread: u64,
@@ -42,8 +43,6 @@ pub(crate) struct Placer {
     by_weights: Option<ByWeights>,
     /// Backward and recompute calls whose forward this count did not see.
     pub calls_without_forward: u64,
-    /// What to tell the user if no counted operator uses a named weight.
-    pub sign_of_use: SignOfUse,
 }
 
 impl Placer {
@@ -58,7 +57,6 @@ impl Placer {
             threads: vec![Thread::new(start.thread, timeline)],
             by_weights: names.filter(|names| names.len() > 0).map(ByWeights::new),
             calls_without_forward: 0,
-            sign_of_use: SignOfUse::None,
         }
     }
 

@@ -148,7 +148,7 @@ pub fn mark_as_dry_run(report: &mut Report) {
 /// The report with other paths, each as deep as before. Rows that come to have one path are added up.
 pub fn with_paths(report: &Report, new_path: impl Fn(&str) -> String) -> Report {
     let mut renamed = report.clone();
-    renamed.rows.iter_mut().for_each(|row| row.path = new_path(&row.path).into());
+    Arc::make_mut(&mut renamed.rows).iter_mut().for_each(|row| row.path = new_path(&row.path).into());
     renamed.uncounted.iter_mut().for_each(|entry| entry.module = new_path(&entry.module).into());
     renamed.to_depth(usize::MAX)
 }

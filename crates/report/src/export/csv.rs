@@ -33,7 +33,7 @@ impl Report {
         let measured: String = measured.map(|(_, header)| header).collect();
         let optimizer = if has_optimizer_time(self) { ",optimizer_seconds" } else { "" };
         let mut writer = csv::Writer::from_writer(format!("{HEADER}{measured}{optimizer}\n").into_bytes());
-        for row in &self.rows {
+        for row in self.rows() {
             let record = record(row, uncounted_calls.get(row.path()).copied().unwrap_or(0));
             writer.write_record(record.chain(measure_cells(self, row))).expect("a vector takes every write");
         }

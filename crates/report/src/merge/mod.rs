@@ -134,7 +134,7 @@ impl Merger {
             weight_sets.join(&report.weight_sets);
         }
         let mut target = 0;
-        for row in &report.rows {
+        for row in report.rows() {
             if row.depth <= self.depth {
                 target = self.add_row(row);
             }

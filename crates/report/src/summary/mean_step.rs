@@ -1,5 +1,7 @@
 //! A summary's mean step, so that runs of different lengths can be compared.
 
+use std::sync::Arc;
+
 use std::collections::BTreeSet;
 
 use super::Summary;
@@ -34,7 +36,7 @@ impl Summary {
         let (sum, ranks) = (self.main_sum(), self.ranks());
         let steps = sum.ranks.steps().saturating_add(sum.untimed_reports).max(1);
         let mut report = self.report()?;
-        report.rows.iter_mut().for_each(|row| divide(row, steps));
+        Arc::make_mut(&mut report.rows).iter_mut().for_each(|row| divide(row, steps));
         report.wall_nanoseconds = report.wall_nanoseconds.map(|time| time / steps);
 
         // The rates leave out warm-up. They know nothing of reports with no timing.
