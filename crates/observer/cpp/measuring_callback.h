@@ -8,6 +8,9 @@
 namespace tch_flops {
 namespace {
 
+// libtorch numbers its own handles from 1.
+constexpr at::CallbackHandle kCallbackHandle = uint64_t(TagKind::Time) << kTagIdBits;
+
 // libtorch boxes each call that a callback may want, and most calls are parts of others. So the callback is off while
 // those run.
 class Silence {
@@ -18,22 +21,18 @@ class Silence {
   }
 
   void begin(const at::RecordFunction& range) {
-    for (const auto& entry : thread_callbacks()) {
-      if (!entry.enabled_ || !measures(entry.handle_)) continue;
-      std::tie(range_, tag_) = std::pair(&range, entry.handle_);
-      return at::disableCallback(tag_);
-    }
+    range_ = &range;
+    at::disableCallback(kCallbackHandle);
   }
 
   void end_if_it_began_with(const at::RecordFunction& range) {
     if (range_ != &range) return;
     range_ = nullptr;
-    at::reenableCallback(tag_);
+    at::reenableCallback(kCallbackHandle);
   }
 
  private:
   const at::RecordFunction* range_ = nullptr;
-  uint64_t tag_ = 0;
 };
 
 std::unique_ptr<at::ObserverContext> start_range(const at::RecordFunction& range) {
@@ -56,8 +55,13 @@ void end_range(const at::RecordFunction& range, at::ObserverContext*) {
 
 }  // namespace
 
-at::RecordFunctionCallback measuring_callback() {
-  return at::RecordFunctionCallback(start_range, end_range).needsInputs(true).needsOutputs(true).scopes({at::RecordScope::FUNCTION});
+void set_measuring_callback(bool on) {
+  auto state = at::get_record_function_tls_();
+  auto& entries = state.sorted_tls_callbacks_;
+  entries.erase(std::remove_if(entries.begin(), entries.end(), [](auto& entry) { return entry.handle_ == kCallbackHandle; }), entries.end());
+  auto callback = at::RecordFunctionCallback(start_range, end_range).needsInputs(true).needsOutputs(true).scopes({at::RecordScope::FUNCTION});
+  if (on) entries.emplace_back(callback, kCallbackHandle);
+  at::set_record_function_tls_(state);
 }
 
 void measure_if_unrecorded(const c10::OperatorHandle& op, const torch::jit::Stack& stack, c10::function_ref<void()> run) {

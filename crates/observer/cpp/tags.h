@@ -1,8 +1,4 @@
-// Tags: state that follows a thread's work onto libtorch's own threads.
-//
-// at::ThreadLocalState copies a thread's RecordFunction callbacks to the autograd engine and to jit.fork. A disabled
-// callback never runs, so its handle is 64 free bits that go along. Unlike ThreadLocalDebugInfo this is a set, so
-// tags may be removed in any order.
+// Tags: state that follows a thread's work onto libtorch's own threads. They may be removed in any order.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -14,6 +10,7 @@
 #include <unordered_map>
 
 #include "boundary.h"
+#include "tag_list.h"
 
 namespace tch_flops {
 
@@ -31,7 +28,7 @@ constexpr c10::DispatchKeySet kOurKeys{kNamingKey, kEveryOpKey};
 constexpr auto kWeightKey = c10::DispatchKey::AutocastIPU;
 constexpr auto kAutocastKeys = c10::autocast_dispatch_keyset - c10::DispatchKeySet(kWeightKey);
 
-// The top byte of a tag. libtorch numbers its own handles from 1, so theirs is 0.
+// The top byte of a tag.
 enum class TagKind : uint8_t { Count = 0xF0, Recompute, ModuleLock, Time, Memory, Optimizer, OptimizerInBackward, OlderViews, DropIn, DryRun, Segment, ArgumentTap };
 
 constexpr int kTagIdBits = 56;
@@ -41,13 +38,14 @@ inline TagKind kind_of(uint64_t tag) { return static_cast<TagKind>(tag >> kTagId
 inline bool measures(uint64_t tag) { return kind_of(tag) == TagKind::Time || kind_of(tag) == TagKind::Memory; }
 
 // A thread's own values are destroyed in the reverse order of their first use, so a guard in a `thread_local!` may be
-// dropped after libtorch's callbacks are. This is first used just after those, and so ends just before them.
+// dropped after libtorch's state is. This is first used just after that, and so ends just before it.
 class ThreadEnd {
  public:
   static bool has_come() { return has_come_; }
 
   static void watch() {
-    at::get_record_function_tls_();
+    DebugEntry::current();
+    if (!kIsLinked) at::get_record_function_tls_();
     thread_local ThreadEnd end;
   }
 
@@ -60,75 +58,71 @@ class ThreadEnd {
   static inline thread_local bool has_come_ = false;
 };
 
-using RecordFunctionCallbacks = decltype(at::RecordFunctionTLS::sorted_tls_callbacks_);
-
-inline const RecordFunctionCallbacks& thread_callbacks() {
-  // The address is kept, since asking libtorch costs as much as the rest of a kernel that finds no count.
-  thread_local const RecordFunctionCallbacks* own = nullptr;
-  if (C10_LIKELY(own && !ThreadEnd::has_come())) return *own;
-  static const auto& none = *new RecordFunctionCallbacks;
-  return ThreadEnd::has_come() ? none : *(own = &at::get_record_function_tls_().sorted_tls_callbacks_);
+// They last until this thread's tags change.
+inline c10::ArrayRef<uint64_t> thread_tags() {
+  const auto* list = TagList::is_any_alive() && !ThreadEnd::has_come() ? TagList::of_this_thread() : nullptr;
+  return list ? c10::ArrayRef<uint64_t>(list->tags) : c10::ArrayRef<uint64_t>();
 }
 
 // This thread's tags, as far as counting needs them.
 struct CountTags {
   CountTags() {
-    for (const auto& entry : thread_callbacks()) {
-      auto kind = kind_of(entry.handle_);
-      if (kind == TagKind::Count) counts.push_back(entry.handle_);
+    for (auto tag : thread_tags()) {
+      auto kind = kind_of(tag);
+      if (kind == TagKind::Count) counts.push_back(tag);
       is_recompute |= kind == TagKind::Recompute;
       if (kind == TagKind::Optimizer || kind == TagKind::OptimizerInBackward) optimizer = kind;
       is_dry_run |= kind == TagKind::DryRun;
-      if (!kIsLinked) is_measured |= measures(entry.handle_);
+      if (!kIsLinked) is_measured |= measures(tag);
     }
   }
 
-  c10::SmallVector<uint64_t, 4> counts;
+  Tags counts;
   bool is_recompute = false, is_dry_run = false;
   std::optional<TagKind> optimizer;
   bool is_measured = false;  // known in Python alone
 };
 
 inline bool has_tag(TagKind kind) {
-  const auto& entries = thread_callbacks();
-  return std::any_of(entries.begin(), entries.end(), [&](const auto& entry) { return kind_of(entry.handle_) == kind; });
+  auto tags = thread_tags();
+  return std::any_of(tags.begin(), tags.end(), [&](auto tag) { return kind_of(tag) == kind; });
 }
 
-// In Python's build it is the callback of each tag that measures, and is enabled in the first of them alone.
-at::RecordFunctionCallback measuring_callback();
+// Python's build has it. It adds or removes the callback that hears of every operator.
+void set_measuring_callback(bool on);
 
-inline at::RecordFunctionCallback callback_for(uint64_t tag) {
-  if constexpr (!kIsLinked) {
-    if (measures(tag)) return measuring_callback();
+// Turns on just the dispatch keys that a thread with these tags needs.
+inline void set_keys_for(const Tags& tags) {
+  c10::DispatchKeySet wanted;
+  for (auto tag : tags) {
+    if (kind_of(tag) == TagKind::Count) wanted = wanted.add(kNamingKey);
+    if (kind_of(tag) == TagKind::OlderViews) wanted = wanted.add(kWeightKey);
+    if (kind_of(tag) >= TagKind::DryRun) wanted = wanted.add(kEveryOpKey);
+    if (measures(tag)) wanted = wanted.add(kMeasuringKey);
   }
-  return at::RecordFunctionCallback(nullptr);
+  bool has_count = wanted.has(kNamingKey);
+  auto& keys = c10::impl::raw_local_dispatch_key_set;
+  keys.set_included((keys.included() - kOurKeys.add(kWeightKey).add(kMeasuringKey)) | (has_count ? wanted : wanted.remove(kWeightKey)));
+  keys.set_excluded(has_count ? keys.excluded().remove(kWeightKey) : keys.excluded().add(kWeightKey));
 }
 
-// Adds or removes a tag, and turns on just the dispatch keys that the thread then needs.
+// Adds or removes a tag.
 inline void set_tag(uint64_t tag, bool on) {
   if (ThreadEnd::has_come()) return;
   ThreadEnd::watch();
-  auto state = at::get_record_function_tls_();
-  auto& entries = state.sorted_tls_callbacks_;
+  auto before = thread_tags();
+  Tags tags(before.begin(), before.end());
   if (on) {
-    entries.emplace_back(callback_for(tag), tag).enabled_ = false;
-  } else {
-    auto found = std::find_if(entries.begin(), entries.end(), [&](auto& e) { return e.handle_ == tag; });
-    if (found != entries.end()) entries.erase(found);
+    tags.push_back(tag);
+  } else if (auto found = std::find(tags.begin(), tags.end(), tag); found != tags.end()) {
+    tags.erase(found);
   }
-  bool count = false, every_op = false, is_measuring = false;
-  for (auto& entry : entries) {
-    if (measures(entry.handle_)) entry.enabled_ = !std::exchange(is_measuring, true) && !kIsLinked;
-    count |= kind_of(entry.handle_) == TagKind::Count;
-    every_op |= kind_of(entry.handle_) >= TagKind::DryRun;
+  if constexpr (kIsLinked) {
+    set_keys_for(tags);
+  } else if (measures(tag)) {
+    set_measuring_callback(std::any_of(tags.begin(), tags.end(), measures));
   }
-  at::set_record_function_tls_(state);
-  if (!kIsLinked) return;
-  c10::impl::tls_set_dispatch_key_included(kNamingKey, count);
-  c10::impl::tls_set_dispatch_key_excluded(kWeightKey, !count);
-  c10::impl::tls_set_dispatch_key_included(kWeightKey, count && has_tag(TagKind::OlderViews));
-  c10::impl::tls_set_dispatch_key_included(kEveryOpKey, every_op);
-  c10::impl::tls_set_dispatch_key_included(kMeasuringKey, is_measuring);
+  replace_tags(std::move(tags));
 }
 
 // Makes an object reachable from this thread and its helpers, for the life of this value.
@@ -151,14 +145,14 @@ class TaggedObject {
   }
 
   static std::shared_ptr<T> innermost() {
-    const auto& entries = thread_callbacks();
-    for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
-      if (kind_of(entry->handle_) != kKind) continue;
+    auto tags = thread_tags();
+    for (auto tag = tags.rbegin(); tag != tags.rend(); ++tag) {
+      if (kind_of(*tag) != kKind) continue;
       thread_local std::pair<uint64_t, std::weak_ptr<T>> last;
-      if (last.first != entry->handle_) {
+      if (last.first != *tag) {
         std::lock_guard lock(mutex_);
-        auto found = objects().find(entry->handle_);
-        last = {entry->handle_, found == objects().end() ? nullptr : found->second};
+        auto found = objects().find(*tag);
+        last = {*tag, found == objects().end() ? nullptr : found->second};
       }
       return last.second.lock();
     }

@@ -30,10 +30,10 @@ void set_tag(uint64_t tag, bool on) noexcept {
   if (is_autocast_on || autocast_nesting() > 0) see_products_from_above();
 }
 
-// The handle at `index` among those of every owner, or 0 past the end.
+// This thread's tag at `index`, or 0 past the end.
 uint64_t tag_at(size_t index) noexcept {
-  const auto& entries = thread_callbacks();
-  return index < entries.size() ? entries[index].handle_ : 0;
+  auto tags = thread_tags();
+  return index < tags.size() ? tags[index] : 0;
 }
 
 // Hides this thread's operators from counts, segments and dry runs. Inside a kernel it also turns autograd back on,

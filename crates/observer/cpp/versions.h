@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/version.h>
 
@@ -23,6 +24,18 @@ NodePtr make_node(Args&&... args) {
     return c10::make_intrusive<Node>(std::forward<Args>(args)...);
   }
 }
+
+// A kind of ThreadLocalDebugInfo that libtorch does not use. Kinds are numbers in 2.4, and addresses of names in 2.15.
+inline constexpr std::string_view kOwnDebugInfoName = "tch-flops";
+template <class Kind>
+constexpr Kind own_debug_info() {
+  if constexpr (std::is_enum_v<Kind>) {
+    return static_cast<Kind>(0xF0);
+  } else {
+    return Kind(&kOwnDebugInfoName);
+  }
+}
+inline constexpr auto kOwnDebugInfo = own_debug_info<c10::DebugInfoKind>();
 
 // From 2.10 the old getters throw in a process that has used the new settings, while the new ones follow both.
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 10

@@ -30,6 +30,7 @@ pub const SOURCES: &[(&str, &str)] = with_text![
     "recurrent_layers.h",
     "registration.h",
     "deliver.h",
+    "tag_list.h",
     "tags.h",
     "tensors.cpp",
     "thread.cpp",
