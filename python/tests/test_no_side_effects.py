@@ -143,6 +143,22 @@ def test_the_profiler_runs_beside_it(is_profiler_outside):
     assert (calls["aten::addmm"], calls["aten::mm"]) == (1, 2)
 
 
+@pytest.mark.parametrize("does_profiler_start_first", [True, False])
+def test_the_profiler_and_a_count_may_end_in_the_order_in_which_they_started(does_profiler_start_first):
+    model = nn.Sequential(square())
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    counter = tch_flops.count(model)
+    first, second = (profiler, counter) if does_profiler_start_first else (counter, profiler)
+    first.__enter__()
+    with second:
+        model(batch()).sum().backward()
+        first.__exit__(None, None, None)
+        model(batch()).sum().backward()
+    counted_steps, profiled_steps = (2, 1) if does_profiler_start_first else (1, 2)
+    assert counter.report.total.model == counted_steps * TRAINED.model
+    assert {event.key: event.count for event in profiler.key_averages()}["aten::addmm"] == profiled_steps
+
+
 def test_random_numbers_are_as_they_were():
     def draw():
         torch.manual_seed(3)

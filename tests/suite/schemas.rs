@@ -29,7 +29,9 @@ fn price(operator: &str, given: &[(&str, Value<'static>)], causal: Causal) -> Op
     let value =
         |name: &str| given.iter().find(|(given, _)| *given == name).map_or(Value::None, |(_, value)| value.clone());
     let arguments: Vec<_> = found.schema.arguments.iter().map(|name| value(name)).collect();
-    Some(found.class.formula().unwrap().price(&found.call(&arguments, &[value("->")]), causal).unwrap())
+    let (formula, results) = (found.class.formula().unwrap(), [value("->")]);
+    let call = found.call(&arguments, &results);
+    Some(formula.price(&call, formula.dtype(&call), causal).unwrap())
 }
 
 fn qkv(

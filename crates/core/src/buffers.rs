@@ -1,6 +1,7 @@
 //! A buffer of events for each thread, so that no operator takes a lock.
 
 use std::cell::{Cell, RefCell};
+use std::hint::cold_path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
@@ -50,6 +51,7 @@ impl Buffers {
     pub fn push(&self, event: impl FnOnce() -> Event, make_room: impl FnOnce()) {
         let mut writer = self.writers.get_or(|| self.add_thread()).borrow_mut();
         if writer.is_full() {
+            cold_path();
             make_room();
         }
         // An event that follows from another thread's also follows that thread's setting of the flag.

@@ -1,6 +1,7 @@
 //! One running count: what a front end calls.
 
 use std::borrow::Cow;
+use std::hint::cold_path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -12,12 +13,12 @@ use tch_flops_report::{Dtype, Error, Flops, Location, Parameters, Phase, Problem
 use crate::buffers::Buffers;
 use crate::call::{Call, Part};
 use crate::context::{Context, NodeId};
-use crate::event::{CallDetails, Event, PlainEvent, PricedCall};
+use crate::event::{CallDetails, Event, PackedPrice, PlainEvent, Price, PricedCall};
 use crate::formula::Cost;
 use crate::lazy_state::{LazyState, Outcome};
 use crate::masks::MaskReading;
 use crate::measure::{AnyOperator, BufferedCall, MeasuredCall, ModuleEvent, StorageChange};
-use crate::observed::{ObservedCall, UsedWeights};
+use crate::observed::{ObservedCall, Operator, UsedWeights};
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
 use crate::pricing::{compute_dtype, in_phase, user_cost};
 use crate::problems;
@@ -71,36 +72,52 @@ impl Count {
     }
 
     /// Counts one operator call.
-    #[inline]
+    #[inline(always)]
     pub fn record_call(&self, observed: &ObservedCall<'_>) {
-        let (pricing, phase) = (&self.settings.pricing, observed.context.phase());
-        if !pricing.covers(observed.operator, phase) {
+        let ObservedCall { operator, call, context, part, .. } = *observed;
+        let (pricing, phase) = (&self.settings.pricing, context.phase());
+        if !pricing.covers(operator, phase) {
             return;
         }
-        let cost = pricing.cost(observed).unwrap_or_else(|fault| {
+        let dtype = compute_dtype(operator, &call, observed.tf32);
+        let cost = pricing.cost(operator, &call, dtype).unwrap_or_else(|fault| {
             self.fail(*fault);
             None
         });
-        let priced_at = pricing.user_formula(observed.operator).map(|formula| formula.at);
-        let needs_details = priced_at.is_some() || !self.settings.callbacks.is_empty();
-        let details = needs_details.then(|| details_of(&observed.call, priced_at));
-        let dtype = compute_dtype(observed);
+        let is_usual = !self.settings.runs_user_code() && pricing.is_charged_as_if_alone(&part);
+        let price = match cost.filter(|cost| is_usual && cost.rebuild == 0).and_then(|cost| cost.work.try_into().ok()) {
+            Some(flops) => PackedPrice::Usual { operator, dtype, flops },
+            None => PackedPrice::Other(self.other_price(
+                operator,
+                &call,
+                dtype,
+                cost.map(|cost| in_phase(cost, phase)),
+                part,
+            )),
+        };
         let origin = || CallOrigin {
             phase,
-            thread: observed.context.next_node.thread,
-            running_node: observed.context.running_node,
+            thread: context.next_node.thread,
+            running_node: context.running_node,
             nodes: Some(observed.nodes.clone()),
-            part: observed.part,
             weights: observed.weights,
         };
-        let call = || PricedCall {
-            operator: Cow::Borrowed(&observed.operator.schema.name),
-            dtype,
-            flops: cost.map(|cost| in_phase(cost, phase)),
-            origin: origin(),
-            details,
-        };
-        self.push_call(call, &observed.context);
+        self.push_call(|| PricedCall { origin: origin(), price }, &context);
+    }
+
+    #[cold]
+    fn other_price(
+        &self,
+        operator: &'static Operator,
+        call: &Call<'_>,
+        dtype: Dtype,
+        flops: Option<Flops>,
+        part: Part,
+    ) -> Box<Price> {
+        let priced_at = self.settings.pricing.user_formula(operator).map(|formula| formula.at);
+        let needs_details = priced_at.is_some() || !self.settings.callbacks.is_empty();
+        let details = needs_details.then(|| details_of(call, priced_at));
+        Box::new(Price { operator: Cow::Borrowed(&operator.schema.name), dtype, flops, part, details })
     }
 
     /// Takes note of an attention's mask, and gives the `part` for a call under it. `None` if it is unreadable.
@@ -296,10 +313,12 @@ impl Count {
     #[inline(always)]
     fn push_call(&self, call: impl FnOnce() -> PricedCall, context: &Context) {
         if context.is_dry_run {
+            cold_path();
             self.is_dry_run.store(true, Ordering::Relaxed);
         }
         self.buffers.push(|| Event::Plain(PlainEvent::Call(call())), || self.merge());
         if !self.settings.callbacks.is_empty() {
+            cold_path();
             self.run_callbacks();
         }
     }
@@ -317,12 +336,11 @@ impl Count {
             thread: context.next_node.thread,
             running_node: context.running_node,
             nodes: None,
-            part: Part::Whole,
             weights: UsedWeights::default(),
         };
         let details = Some(Box::new(CallDetails { priced_at, input_shapes: vec![], output_shapes: vec![] }));
-        let operator = Cow::Owned(operator.into());
-        self.push_call(|| PricedCall { operator, dtype, flops, origin, details }, &context);
+        let price = Price { operator: Cow::Owned(operator.into()), dtype, flops, part: Part::Whole, details };
+        self.push_call(|| PricedCall { origin, price: PackedPrice::Other(Box::new(price)) }, &context);
     }
 
     fn push(&self, event: impl Into<Event>) {
@@ -369,7 +387,6 @@ impl Count {
     }
 }
 
-#[cold]
 fn details_of(call: &Call<'_>, priced_at: Option<Location>) -> Box<CallDetails> {
     let owned = |shapes: Vec<&[i64]>| shapes.into_iter().map(<[i64]>::to_vec).collect();
     let (input_shapes, output_shapes) = (owned(call.input_shapes()), owned(call.output_shapes()));

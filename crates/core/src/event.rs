@@ -4,10 +4,12 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use smol_str::SmolStr;
-use tch_flops_report::{Dtype, Flops, Location, Parameters};
+use tch_flops_report::{Dtype, Flops, Location, Parameters, Phase, build};
 
+use crate::call::Part;
 use crate::context::NodeId;
 use crate::measure::{BufferedCall, ModuleEvent, StorageChange};
+use crate::observed::Operator;
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
 use crate::weight_names::SignOfUse;
 
@@ -103,14 +105,46 @@ impl PlainEvent {
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct PricedCall {
+    pub origin: CallOrigin,
+    pub price: PackedPrice,
+}
+
+/// What a call is charged.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Price {
     /// Borrowed from the dispatcher's operators, and owned for work that the user added.
     pub operator: Cow<'static, Arc<str>>,
     pub dtype: Dtype,
     /// `None` if it is uncounted.
     pub flops: Option<Flops>,
-    pub origin: CallOrigin,
-    /// Boxed, since most calls have none.
+    pub part: Part,
     pub details: Option<Box<CallDetails>>,
+}
+
+/// A [`Price`] in a fifth of the room, since large events push a small step's tensors out of the CPU's caches.
+#[derive(Clone, PartialEq)]
+pub(crate) enum PackedPrice {
+    /// Of a call that stands alone, has no details, and whose FLOPs are all of its own phase.
+    Usual {
+        operator: &'static Operator,
+        dtype: Dtype,
+        flops: u64,
+    },
+    Other(Box<Price>),
+}
+
+impl PackedPrice {
+    /// It can be unpacked only once.
+    #[inline]
+    pub fn unpack(&mut self, phase: Phase) -> Price {
+        match self {
+            &mut Self::Usual { operator, dtype, flops } => {
+                let (operator, flops) = (Cow::Borrowed(&operator.schema.name), build::flops_in(phase, flops.into()));
+                Price { operator, dtype, flops: Some(flops), part: Part::Whole, details: None }
+            }
+            Self::Other(price) => Price { operator: price.operator.clone(), details: price.details.take(), ..**price },
+        }
+    }
 }
 
 /// What only errors and callbacks need.

@@ -16,6 +16,14 @@ pub struct Operator {
     pub class: Class,
 }
 
+/// Each overload is made once, so it is equal only to itself.
+impl PartialEq for Operator {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
 impl Operator {
     /// An operator that lives as long as the process, as its kernel does.
     pub fn leak(schema: Schema) -> &'static Self {

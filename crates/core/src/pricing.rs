@@ -1,15 +1,16 @@
 //! Prices a call, with the user's formula or else with the built-in one.
 
 use std::collections::BTreeMap;
+use std::hint::cold_path;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tch_flops_report::build::{self, Fault};
 use tch_flops_report::{Causal, Dtype, Error, Flops, Location, Phase};
 
-use crate::call::{Call, first_dtype};
+use crate::call::{Call, Part, first_dtype};
 use crate::formula::{Class, Cost};
-use crate::observed::{ObservedCall, Operator};
+use crate::observed::{Operator, Tf32};
 use crate::panic_message::panic_message;
 
 /// An error suggests this many names, which is as many as a reader takes in at a glance.
@@ -49,16 +50,21 @@ impl Pricing {
     }
 
     /// `None` if no formula covers the call.
-    #[inline]
-    pub fn cost(&self, observed: &ObservedCall<'_>) -> Result<Option<Cost>, Box<Fault>> {
-        match self.user_formula(observed.operator) {
+    #[inline(always)]
+    pub fn cost(&self, operator: &Operator, call: &Call<'_>, dtype: Dtype) -> Result<Option<Cost>, Box<Fault>> {
+        match self.user_formula(operator) {
             Some(UserFormula { flops, at }) => {
-                user_cost(observed.call.operator(), *at, || flops(&observed.call)).map(Some)
+                cold_path();
+                user_cost(call.operator(), *at, || flops(call)).map(Some)
             }
-            None => {
-                Ok(observed.operator.class.formula().and_then(|formula| formula.price(&observed.call, self.causal)))
-            }
+            None => Ok(operator.class.formula().and_then(|formula| formula.price(call, dtype, self.causal))),
         }
+    }
+
+    /// Whether being that part changes nothing of a call's cost, or of its backward's.
+    #[inline]
+    pub fn is_charged_as_if_alone(&self, part: &Part) -> bool {
+        matches!((part, self.causal), (Part::Whole, _) | (Part::CausalAttention(_), Causal::Full))
     }
 
     /// Every overload that has a user's formula.
@@ -97,17 +103,14 @@ pub(crate) fn in_phase(Cost { work, rebuild }: Cost, phase: Phase) -> Flops {
 }
 
 /// What the call computed in.
-#[inline]
-pub(crate) fn compute_dtype(observed: &ObservedCall<'_>) -> Dtype {
-    let Some(formula) = observed.operator.class.formula() else {
-        return first_dtype(observed.call.arguments).unwrap_or(Dtype::Other);
+#[inline(always)]
+pub(crate) fn compute_dtype(operator: &Operator, call: &Call<'_>, tf32: Tf32) -> Dtype {
+    let Some(formula) = operator.class.formula() else {
+        return first_dtype(call.arguments).unwrap_or(Dtype::Other);
     };
-    let tf32 = observed.tf32;
     let may_be_tf32 = tf32.cublas || tf32.cudnn_convolution || tf32.cudnn_rnn;
-    match formula.dtype(&observed.call) {
-        Dtype::Fp32 if may_be_tf32 && formula.library.runs_as_tf32(&observed.call, &formula.operands, tf32) => {
-            Dtype::Tf32
-        }
+    match formula.dtype(call) {
+        Dtype::Fp32 if may_be_tf32 && formula.library.runs_as_tf32(call, &formula.operands, tf32) => Dtype::Tf32,
         dtype => dtype,
     }
 }

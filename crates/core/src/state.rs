@@ -9,7 +9,7 @@ use tch_flops_report::{Causal, Dtype, Flops, Location, Parameters, Phase, Proble
 use crate::call::Part;
 use crate::callback::OperatorEvent;
 use crate::context::NodeId;
-use crate::event::{CallDetails, Event, PlainEvent, PricedCall};
+use crate::event::{CallDetails, Event, PlainEvent, Price, PricedCall};
 use crate::formula::as_part;
 use crate::masks::Masks;
 use crate::measure::{BufferedCall, Measured, Measurer};
@@ -123,13 +123,14 @@ impl CountState {
 
     #[inline]
     fn record_call(&mut self, call: &mut PricedCall) {
-        let PricedCall { operator, origin, details, .. } = call;
-        let attribution = self.placer.place(operator, origin);
+        let PricedCall { origin, price } = call;
+        let Price { ref operator, dtype, flops, part, mut details } = price.unpack(origin.phase);
+        let attribution = self.placer.place(operator, origin, part);
         self.has_forward_in_optimizer |= matches!(attribution.part, Part::OptimizerStep);
         // A fused backward is given its mask again, and may belong to a node that stands for many operators.
-        let has_own_mask = matches!(origin.part, Part::Masked(_) | Part::PendingMask(_));
-        let part = if has_own_mask { &origin.part } else { &attribution.part };
-        let (dtype, flops) = as_part(part, self.causal, operator, call.dtype, call.flops);
+        let has_own_mask = matches!(part, Part::Masked(_) | Part::PendingMask(_));
+        let part = if has_own_mask { &part } else { &attribution.part };
+        let (dtype, flops) = as_part(part, self.causal, operator, dtype, flops);
         let flops = flops.filter(|&flops| self.add_to_total(flops, operator, details.as_deref()));
         let details = details.take_if(|_| self.has_callbacks);
         let for_callbacks = details.map(|details| operator_event(operator, origin.phase, dtype, flops, *details));
@@ -161,9 +162,10 @@ impl CountState {
 
     /// It goes to no row, and no callback hears of it.
     #[cold]
-    fn record_optimizer_call(&mut self, call: &PricedCall) {
-        let PricedCall { operator, origin, details, .. } = call;
-        let (dtype, flops) = as_part(&origin.part, self.causal, operator, call.dtype, call.flops);
+    fn record_optimizer_call(&mut self, call: &mut PricedCall) {
+        let PricedCall { origin, price } = call;
+        let Price { ref operator, dtype, flops, part, details } = price.unpack(origin.phase);
+        let (dtype, flops) = as_part(&part, self.causal, operator, dtype, flops);
         let flops = flops.filter(|&flops| self.add_to_total(flops, operator, details.as_deref()));
         self.optimizer.add_call(Arc::clone(operator), dtype, flops.map(|flops| flops.executed()));
         self.placer.assign_to_optimizer(origin);

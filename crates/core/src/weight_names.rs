@@ -240,26 +240,26 @@ impl WeightNames {
 
     /// As [`owner`](Self::owner). A tensor from several weights has the row of the module that holds them all.
     pub(crate) fn row_of(&self, origin: WeightOrigin, tree: &mut Tree) -> RowId {
-        match origin.shared_levels {
-            None => self.owner(origin.weight, tree),
+        match origin.shared_levels() {
+            None => self.owner(origin.weight(), tree),
             Some(_) => self.module_of(origin).iter().fold(RowId::ROOT, |row, level| tree.child(row, level)),
         }
     }
 
     /// The levels of the module that holds an origin's weights.
     pub(crate) fn module_of(&self, origin: WeightOrigin) -> SmallVec<[&str; 8]> {
-        let levels = parts(module_path(&self.weights[origin.weight as usize].0.name));
-        levels.take(origin.shared_levels.map_or(usize::MAX, usize::from)).collect()
+        let levels = parts(module_path(&self.weights[origin.weight() as usize].0.name));
+        levels.take(origin.shared_levels().map_or(usize::MAX, usize::from)).collect()
     }
 
     /// Whether what is added to a product is a layer's own bias. Position scores are added to attention's, and many
     /// layers may share those.
     #[inline]
     pub(crate) fn is_layer_bias(&self, origin: WeightOrigin) -> bool {
-        origin.is_itself() && !self.weights[origin.weight as usize].0.is_never_a_parameter
+        origin.is_itself() && !self.weights[origin.weight() as usize].0.is_never_a_parameter
     }
 
     pub(crate) fn is_parameter(&self, origin: WeightOrigin) -> bool {
-        self.weights[origin.weight as usize].0.is_parameter
+        self.weights[origin.weight() as usize].0.is_parameter
     }
 }

@@ -4,6 +4,7 @@
 //! activation times a norm's gain is still an activation.
 
 use std::cmp::{Ordering, Reverse};
+use std::num::NonZeroU64;
 
 use crate::weight_names::WeightNames;
 
@@ -11,7 +12,7 @@ use crate::weight_names::WeightNames;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Derivation {
     /// It is the weight, or a view, a cast or a copy of it.
-    Itself,
+    Itself = 1,
     /// From named tensors and numbers alone.
     Computed,
     /// Also from a tensor with no name, which may be a mask or an activation.
@@ -19,14 +20,14 @@ enum Derivation {
 }
 
 /// The named weight that a tensor is, or was computed from.
+///
+/// Its parts are packed in one word, since every call carries some, and a struct is copied field by field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct WeightOrigin {
-    /// Its position in the count's [`WeightNames`]. Of several weights, this is the largest.
-    pub weight: u32,
-    /// For several weights, how many levels of that one's name spell the module that holds them all.
-    pub(crate) shared_levels: Option<u8>,
-    derivation: Derivation,
-}
+pub struct WeightOrigin(NonZeroU64);
+
+// From the lowest bit: the weight, its shared levels plus one or else 0, and its derivation.
+const SHARED_LEVELS_AT: u32 = 32;
+const DERIVATION_AT: u32 = 48;
 
 /// What an operator does with its inputs, as far as the rule depends on it.
 #[repr(u8)]
@@ -64,9 +65,39 @@ impl InputTensor {
 }
 
 impl WeightOrigin {
+    #[inline]
+    fn new(weight: u32, shared_levels: Option<u8>, derivation: Derivation) -> Self {
+        let shared_levels = shared_levels.map_or(0, |levels| u64::from(levels) + 1);
+        let bits = u64::from(weight) | shared_levels << SHARED_LEVELS_AT | (derivation as u64) << DERIVATION_AT;
+        Self(NonZeroU64::new(bits).expect("no derivation is 0"))
+    }
+
     /// The weight itself, or a view, a cast or a copy of it.
-    pub const fn itself(weight: u32) -> Self {
-        Self { weight, shared_levels: None, derivation: Derivation::Itself }
+    #[inline]
+    pub fn itself(weight: u32) -> Self {
+        Self::new(weight, None, Derivation::Itself)
+    }
+
+    /// Its position in the count's [`WeightNames`]. Of several weights, this is the largest.
+    #[inline]
+    pub fn weight(self) -> u32 {
+        self.0.get() as u32
+    }
+
+    /// For several weights, how many levels of that one's name spell the module that holds them all.
+    #[inline]
+    pub(crate) fn shared_levels(self) -> Option<u8> {
+        ((self.0.get() >> SHARED_LEVELS_AT) as u16).checked_sub(1).map(|levels| levels as u8)
+    }
+
+    #[inline]
+    fn derivation(self) -> Derivation {
+        let is_it = |&derivation: &Derivation| derivation as u64 == self.0.get() >> DERIVATION_AT;
+        [Derivation::Itself, Derivation::Computed].into_iter().find(is_it).unwrap_or(Derivation::Mixed)
+    }
+
+    fn derived(self, derivation: Derivation) -> Self {
+        Self::new(self.weight(), self.shared_levels(), derivation)
     }
 
     /// The origin that names a call's row: the first of those that are least likely to be an activation.
@@ -77,22 +108,22 @@ impl WeightOrigin {
             if candidate.is_itself() {
                 return Some(candidate);
             }
-            surest = surest.filter(|surest| surest.derivation <= candidate.derivation).or(Some(candidate));
+            surest = surest.filter(|surest| surest.derivation() <= candidate.derivation()).or(Some(candidate));
         }
         surest
     }
 
     #[inline]
     pub(crate) fn is_itself(self) -> bool {
-        self.derivation == Derivation::Itself
+        self.derivation() == Derivation::Itself
     }
 
     fn is_of_the_same_weights(self, other: Self) -> bool {
-        (self.weight, self.shared_levels) == (other.weight, other.shared_levels)
+        (self.weight(), self.shared_levels()) == (other.weight(), other.shared_levels())
     }
 
     fn within(self, levels: usize) -> Self {
-        Self { shared_levels: u8::try_from(levels).ok(), ..self }
+        Self::new(self.weight(), u8::try_from(levels).ok(), self.derivation())
     }
 }
 
@@ -105,8 +136,9 @@ impl WeightNames {
         elements: u64,
     ) -> Option<WeightOrigin> {
         let weights = || inputs.iter().filter_map(|input| Some((input, input.origin?)));
-        let (largest, mut origin) = weights()
-            .min_by_key(|(input, origin)| (Reverse(input.elements), !self.is_parameter(*origin), origin.derivation))?;
+        let (largest, origin) = weights().min_by_key(|(input, origin)| {
+            (Reverse(input.elements), !self.is_parameter(*origin), origin.derivation())
+        })?;
         let wins_a_tie = match combination {
             Combination::Sum => origin.is_itself() && inputs[0].origin.is_some(),
             _ => true,
@@ -121,7 +153,7 @@ impl WeightNames {
             return None;
         }
         let at_least = if unnamed().next().is_some() { Derivation::Mixed } else { Derivation::Computed };
-        origin.derivation = weights().map(|(_, origin)| origin.derivation).fold(at_least, Ord::max);
+        let origin = origin.derived(weights().map(|(_, origin)| origin.derivation()).fold(at_least, Ord::max));
         let has_grown = elements > largest.elements;
         Some(weights().fold(origin, |origin, (_, other)| self.joined(origin, other, has_grown)))
     }
@@ -145,8 +177,8 @@ impl WeightNames {
         let differing = left_module.iter().zip(&right_module).filter(|(left, right)| left != right).count();
         let are_alike = left_module.len() == right_module.len() && differing <= 1;
         let shared = shared_levels(&left_module, &right_module);
-        let is_one_layer = are_alike && shared > 0 && left.derivation.max(right.derivation) != Derivation::Mixed;
-        is_one_layer.then_some(WeightOrigin { derivation: Derivation::Computed, ..right.within(shared) })
+        let is_one_layer = are_alike && shared > 0 && left.derivation().max(right.derivation()) != Derivation::Mixed;
+        is_one_layer.then_some(right.within(shared).derived(Derivation::Computed))
     }
 
     /// A result that has grown is made of all its inputs, as a concatenation is. Otherwise `other` only adjusts the

@@ -24,6 +24,7 @@ struct Value {
   enum Kind : uint8_t { None, Int, Float, Ints, Dense, Sparse, Nested, List };
   Kind kind = None;
   int8_t dtype = 0;
+  bool may_be_marked = true;  // false only for a dense tensor with no mark: see marks.h
   // Int and Float: the value. Sparse: stored elements. Nested: dimensions of one part.
   int64_t number = 0;
   // Ints: the values. Dense and Sparse: the shape. Nested: the parts' shapes, end to end.

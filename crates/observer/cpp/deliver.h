@@ -91,12 +91,12 @@ C10_ALWAYS_INLINE void deliver(const void* op, c10::DispatchKeySet keys, const C
   uint64_t next = call.context.next_node.number;
   call.first_node = next - std::min(nodes.before, next);
   call.end_node = next + nodes.after;
-  if (keys.has_backend(c10::BackendComponent::CUDABit) || (tags.is_dry_run && is_dry_call_on_cuda)) describe_gpu_call(call);
+  if (keys.has_backend(c10::BackendComponent::CUDABit) || C10_UNLIKELY(tags.is_dry_run && is_dry_call_on_cuda)) describe_gpu_call(call);
   if (C10_UNLIKELY(rust.observe(&call))) {
     is_node_wanted = true;
     see_products_from_above();
   }
-  if (enclosing.complex_part) ++enclosing.complex_part;
+  if (C10_UNLIKELY(enclosing.complex_part)) ++enclosing.complex_part;
 }
 
 inline void deliver_boxed(const void* op, const c10::FunctionSchema& schema, c10::DispatchKeySet keys, const CountTags& tags, NodesMade nodes,

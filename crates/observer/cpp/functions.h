@@ -6,14 +6,14 @@
 namespace tch_flops {
 
 // Raise this with any change to a type in boundary.h, or to a function's signature.
-constexpr uint32_t kTableVersion = 4;
+constexpr uint32_t kTableVersion = 5;
 
 #define TCH_FLOPS_FUNCTIONS(X)                                                                                  \
   X(install) X(list_operators) X(hook) X(last_error) X(set_text) X(context) X(set_tag) X(tag_at) X(hide)        \
   X(reveal) X(visible) X(grad_enabled) X(modes) X(set_modes) X(set_cpu_autocast) X(memory) X(shape) X(leaves)   \
   X(base) X(sample) X(weak_tensor) X(weak_tensor_memory) X(weak_tensor_free) X(weak_storage) X(weak_storage_alive)      \
-  X(weak_storage_free) X(weak_node) X(weak_node_alive) X(weak_node_free) X(weak_tensor_mark) X(mark) X(is_marked) \
-  X(show_gradients) X(timer_has_finished) X(timer_nanoseconds) X(timer_free) X(device_name) X(watch_storage) X(unwatch_storage)   \
+  X(weak_storage_free) X(weak_node) X(weak_node_alive) X(weak_node_free) X(are_unmoved) X(weak_tensor_mark) X(mark) \
+  X(is_marked) X(show_gradients) X(timer_has_finished) X(timer_nanoseconds) X(timer_free) X(device_name) X(watch_storage) X(unwatch_storage)   \
   X(find_changed_storage)                                                                                       \
   X(gpus_in_use) X(wait_for_device) X(tf32_choose) X(tf32_restore) X(mask_count) X(mask_unmasked_pairs) X(mask_free)
 

@@ -135,7 +135,7 @@ struct UnboxedKernel<Op, at::Tensor(Args...)> {
   [[gnu::flatten]] static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
     constexpr auto kBelow = keys_below(Key::BackendSelect);
     CountTags tags;
-    if (tags.counts.empty() || !is_visible()) return Redispatch<Op>::call(keys & kBelow, args...);
+    if (tags.counts.empty() || C10_UNLIKELY(!is_visible())) return Redispatch<Op>::call(keys & kBelow, args...);
     bool has_python_formula = !kIsLinked && hook->has_user_formulas.load(std::memory_order_relaxed);
     if (C10_UNLIKELY(has_python_formula || !(is_plain(args) && ...))) return call_boxed(keys, args...);
     PartsHidden parts;
@@ -149,7 +149,9 @@ struct UnboxedKernel<Op, at::Tensor(Args...)> {
     return boxed->template call<at::Tensor, Args...>(hook->handle, keys, args...);
   }
 
-  static bool is_plain(const at::Tensor& tensor) { return is_dense(tensor); }
+  // A subclass in Python may have a layout of its own. An undefined tensor makes the operator fail before it is read.
+  static constexpr c10::DispatchKeySet kNotDense{Key::Sparse, Key::SparseCsr, Key::NestedTensor, Key::MkldnnCPU, Key::Python};
+  static bool is_plain(const at::Tensor& tensor) { return !tensor.key_set().has_any(kNotDense); }
   static bool is_plain(const at::Scalar& scalar) { return !scalar.isSymbolic(); }
   static Value value_of(const at::Tensor& tensor) { return dense_value(tensor); }
   static Value value_of(const at::Scalar& scalar) { return scalar_value(scalar); }

@@ -69,7 +69,10 @@ struct CountTags {
   CountTags() {
     for (auto tag : thread_tags()) {
       auto kind = kind_of(tag);
-      if (kind == TagKind::Count) counts.push_back(tag);
+      if (C10_LIKELY(kind == TagKind::Count)) {
+        counts.push_back(tag);
+        continue;
+      }
       is_recompute |= kind == TagKind::Recompute;
       if (kind == TagKind::Optimizer || kind == TagKind::OptimizerInBackward) optimizer = kind;
       is_dry_run |= kind == TagKind::DryRun;

@@ -56,6 +56,18 @@ Memory memory_of(const at::Tensor& tensor) {
   return memory;
 }
 
+auto fields_of(const Memory& memory) {
+  const auto& [tensor, base, storage, begin, bytes, storage_bytes, elements, requires_grad, is_marked] = memory;
+  return std::tie(tensor, base, storage, begin, bytes, storage_bytes, elements, requires_grad, is_marked);
+}
+
+void prefetch(const Memory& memory) {
+  constexpr size_t kCacheLine = 64;
+  if (!memory.storage) return;
+  for (size_t at = 0; at < sizeof(c10::TensorImpl); at += kCacheLine) __builtin_prefetch(reinterpret_cast<const char*>(memory.tensor) + at);
+  __builtin_prefetch(reinterpret_cast<const char*>(memory.storage) + kCacheLine / 2);
+}
+
 // Later views of the same data are taken from either of these.
 void mark_with_base(const at::Tensor& tensor) {
   if (!tensor.defined()) return;
@@ -116,6 +128,19 @@ size_t sample(const at::Tensor* tensor, double* values, size_t most) noexcept {
 WeakTensor* weak_tensor(const at::Tensor* tensor) noexcept { return new WeakTensor(tensor->getIntrusivePtr()); }
 Memory weak_tensor_memory(const WeakTensor* weak) noexcept { return memory_of(at::Tensor(weak->lock())); }
 void weak_tensor_free(WeakTensor* weak) noexcept { delete weak; }
+
+// Whether each tensor's memory is still as listed. Rust holds a weak reference to each.
+bool are_unmoved(Slice<Memory> listed) noexcept {
+  // They are seldom in a cache when a step starts, and each lock would wait for its own.
+  for (size_t i = 0; i < listed.size; ++i) prefetch(listed.data[i]);
+  return std::all_of(listed.data, listed.data + listed.size, [](const Memory& before) {
+    if (!before.tensor) return true;
+    auto weak = WeakTensor::reclaim(const_cast<c10::TensorImpl*>(before.tensor));
+    auto now = memory_of(at::Tensor(weak.lock()));
+    weak.release();
+    return fields_of(now) == fields_of(before);
+  });
+}
 
 // Marks a named weight, and gives how many tensors share its storage.
 size_t weak_tensor_mark(const WeakTensor* weak) noexcept {

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <forward_list>
 
-#include "boundary.h"
+#include "tags.h"
 
 namespace tch_flops {
 
@@ -18,7 +18,7 @@ inline bool is_dense(const at::Tensor& tensor) { return tensor.defined() && !ten
 // The value of an ordinary tensor, which needs no owner.
 C10_ALWAYS_INLINE Value dense_value(const at::Tensor& tensor) {
   auto sizes = tensor.sizes();
-  return {Value::Dense, static_cast<int8_t>(tensor.scalar_type()), 0, {sizes.data(), sizes.size()}, {}, &tensor};
+  return {Value::Dense, static_cast<int8_t>(tensor.scalar_type()), tensor.key_set().has(kWeightKey), 0, {sizes.data(), sizes.size()}, {}, &tensor};
 }
 
 C10_ALWAYS_INLINE Value scalar_value(const c10::Scalar& scalar) {
@@ -88,7 +88,7 @@ class Values {
     if (tensor.is_nested()) {
       auto shapes = tensor._nested_tensor_size();
       auto ints = shapes.dim() == 2 ? read(shapes).ints : Slice<int64_t>();
-      return {Value::Nested, static_cast<int8_t>(tensor.scalar_type()), tensor.dim() - 1, ints, {}, &tensor};
+      return {Value::Nested, static_cast<int8_t>(tensor.scalar_type()), true, tensor.dim() - 1, ints, {}, &tensor};
     }
     value = dense_value(tensor);
     if (C10_UNLIKELY(tensor.layout() != at::kStrided && tensor.layout() != at::kMkldnn)) {

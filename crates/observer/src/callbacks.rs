@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tch_flops_core::{BoundFormula, Call, Count, ObservedCall, Operator, Part, UsedWeights, WeightOrigin};
+use tch_flops_core::{BoundFormula, Call, Context, Count, ObservedCall, Operator, Part, UsedWeights, WeightOrigin};
 use tch_flops_report::{Causal, Phase};
 
 use crate::ffi::{self, Callbacks, Opaque, Text};
 use crate::mask::read_mask;
 use crate::measured_calls::{describe_measured, measured};
-use crate::registry::{self, contained};
+use crate::registry::{self, ObservedCount, contained};
 use crate::tensor::TensorRef;
 use crate::values::{FEW_ARGUMENTS, with_values};
 use crate::weights::WeightFinder;
@@ -42,49 +42,41 @@ impl<'a> CallReader<'a> {
         unsafe {
             with_values::<FEW_ARGUMENTS, _>(self.raw.arguments, |arguments| {
                 with_values::<1, _>(self.raw.results, |results| {
-                    self.deliver(self.operator.call(arguments, results), self.raw.counts.get())
+                    let counts = self.raw.counts.get().iter().filter_map(|&tag| registry::find(tag));
+                    let call = self.operator.call(arguments, results);
+                    counts.fold(false, |is_node_wanted, observed| is_node_wanted | self.deliver(&call, &observed))
                 })
             })
         }
     }
 
-    #[inline(always)]
-    fn deliver(&self, call: Call<'_>, tags: &[u64]) -> bool {
-        let mut observed = ObservedCall {
-            operator: self.operator,
-            call,
-            context: self.raw.context.into(),
-            nodes: self.raw.first_node..self.raw.end_node,
-            part: self.part(call),
-            tf32: self.raw.tf32,
-            weights: UsedWeights::default(),
-        };
-        let mut is_node_wanted = false;
-        for &tag in tags {
-            let Some(count) = registry::find(tag) else { continue };
-            let finder = count.weights.as_ref().filter(|_| observed.context.phase() != Phase::Backward);
-            observed.weights = finder.map(|finder| self.weights(finder)).unwrap_or_default();
-            match count.count.settings().causal() {
-                Causal::Unmasked => count.with_user_code(|count| self.record_with_mask(count, &observed)),
-                _ => count.with_user_code(|count| count.record_call(&observed)),
-            }
-            count.clock.note_gpu(self.raw.gpu);
-            is_node_wanted |= count.count.wants_node_lifetimes();
-        }
-        is_node_wanted && !observed.nodes.is_empty()
+    /// True if the count wants to watch the call's autograd node.
+    #[inline(never)]
+    fn deliver(&self, call: &Call<'_>, observed: &ObservedCount) -> bool {
+        let (operator, count) = (self.operator, &observed.count);
+        let finder = observed.weights.as_ref().filter(|_| Context::from(self.raw.context).phase() != Phase::Backward);
+        let weights = finder.map(|finder| self.weights(finder)).unwrap_or_default();
+        let _isolation = observed.isolation_for_user_code();
+        let masked =
+            if count.settings().causal() == Causal::Unmasked { self.part_under_its_mask(count, *call) } else { None };
+        let (part, tf32) = (masked.unwrap_or_else(|| self.part(call)), self.raw.tf32);
+        let (context, nodes) = (self.raw.context.into(), self.raw.first_node..self.raw.end_node);
+        count.record_call(&ObservedCall { operator, call: *call, context, nodes, part, tf32, weights });
+        observed.clock.note_gpu(self.raw.gpu);
+        count.wants_node_lifetimes() && self.raw.first_node < self.raw.end_node
     }
 
-    #[inline(never)]
-    fn record_with_mask(&self, count: &Count, observed: &ObservedCall<'_>) {
-        let has_own_price = count.settings().has_user_formula(self.operator);
+    #[cold]
+    fn part_under_its_mask(&self, count: &Count, call: Call<'_>) -> Option<Part> {
+        if count.settings().has_user_formula(self.operator) {
+            return None;
+        }
         // SAFETY: this type's invariant.
-        let mask = if has_own_price { None } else { unsafe { read_mask(self.raw, self.operator, observed.call) } };
-        let part = mask.and_then(|mask| count.add_mask(mask)).unwrap_or(observed.part);
-        count.record_call(&ObservedCall { part, ..observed.clone() });
+        count.add_mask(unsafe { read_mask(self.raw, self.operator, call) }?)
     }
 
     #[inline]
-    fn part(&self, call: Call<'_>) -> Part {
+    fn part(&self, call: &Call<'_>) -> Part {
         let enclosing = self.raw.enclosing;
         match (enclosing.complex_part, enclosing.causal_lengths, enclosing.head_size) {
             (part @ 1.., ..) => Part::ComplexConvolution { is_first: part == 1 },
@@ -94,7 +86,7 @@ impl<'a> CallReader<'a> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn weights(&self, finder: &WeightFinder) -> UsedWeights {
         let Some(formula) = self.operator.class.formula() else {
             return UsedWeights { operand: self.first_weight(finder), bias: None };
@@ -102,12 +94,17 @@ impl<'a> CallReader<'a> {
         let operands = formula.operands.iter().rev().filter_map(|&position| self.weight_at(position, finder));
         let operand = WeightOrigin::surest(operands).or_else(|| self.uncast_weight(formula, finder));
         let bias = formula.bias.and_then(|position| self.weight_at(position, finder));
-        self.follow_result(formula, finder);
+        // SAFETY: this type's invariant.
+        let may_be_marked =
+            |&at: &usize| unsafe { self.raw.arguments.get() }.get(at).is_some_and(|raw| raw.may_be_marked);
+        if finder.follows_every_product() || formula.operands.iter().all(may_be_marked) {
+            self.follow_result(formula, finder);
+        }
         UsedWeights { operand, bias }
     }
 
     /// A product of weights may be a weight, and any other product overwrites the one that its result held.
-    #[inline]
+    #[cold]
     fn follow_result(&self, formula: &BoundFormula, finder: &WeightFinder) {
         // SAFETY: this type's invariant.
         let result = unsafe { self.raw.results.get().first().and_then(|result| TensorRef::from_raw(result.tensor)) };
@@ -153,7 +150,7 @@ impl<'a> CallReader<'a> {
 }
 
 #[cold]
-fn padded_heads(call: Call<'_>, size: i64) -> Option<Part> {
+fn padded_heads(call: &Call<'_>, size: i64) -> Option<Part> {
     let padded = *call.shape("query")?.last()?;
     (padded > size && call.operator().contains("flash_attention")).then_some(Part::PaddedHeads { size, padded })
 }
@@ -226,7 +223,7 @@ unsafe extern "C" fn embedded(table: *const ffi::Tensor) {
     contained(|| {
         for observed in registry::on_this_thread() {
             let weight = observed.weights.as_ref().and_then(|finder| finder.find_in_use(table));
-            weight.into_iter().for_each(|origin| observed.count.record_embedding(origin.weight));
+            weight.into_iter().for_each(|origin| observed.count.record_embedding(origin.weight()));
         }
     });
 }

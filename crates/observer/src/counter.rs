@@ -9,7 +9,7 @@ use crate::operators::{observe_for_user_formulas, operators};
 use crate::registry::{Attachment, ObservedCount};
 use crate::scope::OpenScopes;
 use crate::tags::TagKind;
-use crate::thread::{Isolation, context};
+use crate::thread::context;
 use crate::weights::{Identity, WeightFinder, WeightIndex};
 
 /// A counter's names, and what finds the tensors that have them.
@@ -111,7 +111,7 @@ impl RunningCount {
         }
         weights.iter().for_each(|finder| count.record_sign_of_use(finder.finish()));
         let parameters = weights.as_deref().map(WeightFinder::parameters).unwrap_or_default();
-        let _isolation = count.settings().runs_user_code().then(Isolation::begin);
+        let _isolation = self.observed.isolation_for_user_code();
         count.finish(parameters)
     }
 }

@@ -69,6 +69,7 @@ pub(crate) enum ValueKind {
 pub(crate) struct Value {
     pub kind: ValueKind,
     pub dtype: i8,
+    pub may_be_marked: bool,
     pub number: i64,
     pub ints: Slice<i64>,
     pub items: Slice<Value>,
@@ -191,7 +192,7 @@ pub(crate) struct OperandPositions {
 
 /// Where a tensor's elements are. Addresses are identities, never followed; 0 is none.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the names say it")]
 pub struct Memory {
     pub tensor: usize,

@@ -11,7 +11,7 @@ use crate::ffi::{
 #[cfg(feature = "linked")]
 use crate::ffi::{LinkedCallbacks, ResultShape};
 
-const TABLE_VERSION: u32 = 4;
+const TABLE_VERSION: u32 = 5;
 
 /// Defines the table and the list of its names. A function that takes no pointer is `safe`.
 macro_rules! table {
@@ -62,6 +62,7 @@ table! {
     unsafe fn weak_node(*const Tensor, &mut NodeId) -> *mut Opaque;
     unsafe fn weak_node_alive(*const Opaque) -> bool;
     unsafe fn weak_node_free(*mut Opaque);
+    unsafe fn are_unmoved(Slice<Memory>) -> bool;
     unsafe fn weak_tensor_mark(*const Opaque) -> usize;
     unsafe fn mark(*const Tensor);
     unsafe fn is_marked(*const Tensor) -> bool;

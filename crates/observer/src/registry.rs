@@ -56,11 +56,10 @@ impl ObservedCount {
         ]
     }
 
-    /// Gives `work` the count, for a call that may run the user's formulas and callbacks.
+    /// Hold it around a call that may run the user's formulas and callbacks.
     #[inline(always)]
-    pub fn with_user_code(&self, work: impl FnOnce(&Count)) {
-        let _isolation = self.count.settings().runs_user_code().then(Isolation::begin);
-        work(&self.count);
+    pub fn isolation_for_user_code(&self) -> Option<Isolation> {
+        self.count.settings().runs_user_code().then(Isolation::begin)
     }
 }
 
@@ -129,7 +128,10 @@ pub(crate) fn on_this_thread() -> impl Iterator<Item = HeldCount> {
 
 /// Visits the counts that see this thread, each with what the thread is doing.
 pub fn each_count(mut visit: impl FnMut(&Count, Context)) {
-    on_this_thread().for_each(|observed| observed.with_user_code(|count| visit(count, context())));
+    for observed in on_this_thread() {
+        let _isolation = observed.isolation_for_user_code();
+        visit(&observed.count, context());
+    }
 }
 
 pub(crate) fn tell_of_failure(message: &str) {

@@ -28,7 +28,7 @@ pub(crate) fn dtype(scalar_type: i8) -> Dtype {
     if scalar_type == FLOAT { Dtype::Fp32 } else { any_dtype(scalar_type) }
 }
 
-#[inline(never)]
+#[cold]
 fn any_dtype(scalar_type: i8) -> Dtype {
     match scalar_type {
         BYTE | CHAR | QINT8 | QUINT8 => Dtype::Int8,

@@ -48,6 +48,7 @@ pub struct Isolation {
 
 impl Isolation {
     /// Drop isolations in the reverse order of their beginning.
+    #[cold]
     pub fn begin() -> Self {
         Self { on_this_thread: PhantomData, modes: (cpp().modes)(), hidden_state: (cpp().hide)() }
     }

@@ -24,7 +24,10 @@ pub(crate) unsafe fn with_values<const ON_STACK: usize, T>(
     // SAFETY: the caller's contract.
     let values = unsafe {
         let raw = raw.get();
-        read_into(&mut on_stack, raw).unwrap_or_else(|| on_heap.get_or_init(|| values(raw)))
+        read_into(&mut on_stack, raw).unwrap_or_else(|| {
+            std::hint::cold_path();
+            on_heap.get_or_init(|| values(raw))
+        })
     };
     work(values)
 }

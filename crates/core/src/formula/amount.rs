@@ -13,7 +13,13 @@ pub(super) fn amount(size: i64) -> Amount {
 
 #[inline]
 pub(super) fn volume(shape: &[i64]) -> Amount {
-    shape.iter().map(|&size| amount(size)).reduce(|volume, size| volume * size).unwrap_or(amount(1))
+    let in_one_word = shape.iter().try_fold(1i64, |volume, &size| volume.checked_mul(size.max(0)));
+    in_one_word.map_or_else(|| huge_volume(shape), amount)
+}
+
+#[cold]
+fn huge_volume(shape: &[i64]) -> Amount {
+    shape.iter().map(|&size| amount(size)).product()
 }
 
 impl<'a> TensorInfo<'a> {

@@ -54,8 +54,9 @@ impl BoundFormula {
         Some(Self { formula, operands, bias, library: Library::of(&schema.name) })
     }
 
+    /// What the call computes in, unless that is tf32.
     #[inline]
-    pub(crate) fn dtype(&self, call: &Call<'_>) -> Dtype {
+    pub fn dtype(&self, call: &Call<'_>) -> Dtype {
         let first = || match call.arguments.get(*self.operands.first()?)? {
             Value::Tensor(tensor) => Some(tensor.dtype),
             list => first_dtype(std::slice::from_ref(list)),
@@ -64,13 +65,14 @@ impl BoundFormula {
     }
 
     /// FLOPs, or `None` for a form of the call that the formula does not cover.
-    #[inline]
-    pub fn price(&self, call: &Call<'_>, causal: Causal) -> Option<Cost> {
+    #[inline(always)]
+    pub fn price(&self, call: &Call<'_>, dtype: Dtype, causal: Causal) -> Option<Cost> {
         let operands = Operands { call, positions: &self.operands, causal };
-        let flops = |multiply_adds: Amount| (multiply_adds * flops_per_multiply_add(self.dtype(call))).0;
+        let flops = |multiply_adds: Amount| (multiply_adds * flops_per_multiply_add(dtype)).0;
         match self.formula.price {
             Price::Work(price) => Some(Cost { work: flops(price(&operands)?), rebuild: 0 }),
             Price::WithRebuild(price) => {
+                std::hint::cold_path();
                 price(&operands).map(|cost| Cost { work: flops(cost.work), rebuild: flops(cost.rebuild) })
             }
         }

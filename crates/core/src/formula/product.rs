@@ -13,7 +13,19 @@ pub(super) fn product(op: &Operands<'_>) -> Option<Amount> {
 
 #[inline(always)]
 fn multiply(left: TensorInfo<'_>, right: TensorInfo<'_>) -> Option<Amount> {
-    let columns = |shape: &[i64]| if shape.len() < 2 { amount(1) } else { amount(shape[shape.len() - 1]) };
+    match (left.layout, right.layout) {
+        (Layout::Dense, Layout::Dense) => Some(volume(left.shape) * columns(right.shape)),
+        _ => multiply_sparse_or_nested(left, right),
+    }
+}
+
+#[inline]
+fn columns(shape: &[i64]) -> Amount {
+    if let [_, .., columns] = *shape { amount(columns) } else { amount(1) }
+}
+
+#[cold]
+fn multiply_sparse_or_nested(left: TensorInfo<'_>, right: TensorInfo<'_>) -> Option<Amount> {
     match (left.layout, right.layout) {
         // A non-zero in column k meets the non-zeros of row k.
         (Layout::Sparse { pattern: left, .. }, Layout::Sparse { pattern: right, .. }) => {

@@ -120,10 +120,9 @@ impl Measurer {
             thread,
             running_node: call.context.running_node,
             nodes: needs_nodes.then_some(call.first_node..call.context.next_node.number),
-            part: Part::Whole,
             weights: UsedWeights { operand: call.weight, bias: None },
         };
-        let destination = self.placer.place(&call.operator.name, &origin).destination;
+        let destination = self.placer.place(&call.operator.name, &origin, Part::Whole).destination;
         match last_backward {
             _ if phase != Phase::Backward => {}
             Some(last) => self.last_backward[last].1 = destination.clone(),

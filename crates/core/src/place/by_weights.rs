@@ -85,7 +85,7 @@ impl ByWeights {
     pub fn place(&mut self, used: UsedWeights, scopes: RowId, rows: &mut Tree) -> Destination {
         let bias = used.bias.filter(|&bias| self.names.is_layer_bias(bias));
         let Some(origin) = used.operand.or(bias) else { return self.place_weightless(scopes, rows) };
-        let Joined { row, prefix, anchor } = self.join(self.names.owner(origin.weight, rows), scopes, rows);
+        let Joined { row, prefix, anchor } = self.join(self.names.owner(origin.weight(), rows), scopes, rows);
         if scopes != RowId::ROOT {
             self.hang_scopes(anchor, rows);
         }
@@ -94,9 +94,9 @@ impl ByWeights {
             pending.decide(Some(rows.common_ancestor(rows.parent(before), rows.parent(row))), rows);
         }
         for origin in used.operand.into_iter().chain(bias) {
-            self.first_uses[origin.weight as usize].get_or_insert(FirstUse { row, prefix });
+            self.first_uses[origin.weight() as usize].get_or_insert(FirstUse { row, prefix });
         }
-        Destination::exact(if origin.shared_levels.is_some() { self.row_of(origin, scopes, rows) } else { row })
+        Destination::exact(if origin.shared_levels().is_some() { self.row_of(origin, scopes, rows) } else { row })
     }
 
     pub fn place_weightless(&mut self, scopes: RowId, rows: &mut Tree) -> Destination {

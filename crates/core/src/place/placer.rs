@@ -31,7 +31,6 @@ pub(crate) struct CallOrigin {
     pub running_node: Option<NodeId>,
     /// The autograd nodes that it made. `None` for work that the user added, which autograd does not know of.
     pub nodes: Option<Range<u64>>,
-    pub part: Part,
     pub weights: UsedWeights,
 }
 
@@ -141,11 +140,11 @@ impl Placer {
 
     /// Places a call, and remembers the place for its backward and its recompute.
     #[inline]
-    pub fn place(&mut self, operator: &Arc<str>, origin: &CallOrigin) -> Attribution {
+    pub fn place(&mut self, operator: &Arc<str>, origin: &CallOrigin, part: Part) -> Attribution {
         let thread = self.thread_index(origin.thread);
         let attribution = match origin.phase {
-            Phase::Forward => self.place_forward(origin),
-            _ => self.place_by_forward(operator, origin, thread),
+            Phase::Forward => Attribution { destination: self.place_forward(origin), part },
+            _ => self.place_by_forward(operator, origin, part, thread),
         };
         self.assign_nodes(origin, thread, &attribution);
         self.threads[thread].log_call(self.count, operator, &attribution);
@@ -161,28 +160,33 @@ impl Placer {
 
     /// Backward and recompute go where their forward went.
     #[inline]
-    fn place_by_forward(&mut self, operator: &str, origin: &CallOrigin, thread: ThreadIndex) -> Attribution {
+    fn place_by_forward(
+        &mut self,
+        operator: &str,
+        origin: &CallOrigin,
+        part: Part,
+        thread: ThreadIndex,
+    ) -> Attribution {
         let attribution = match origin.phase {
             Phase::Backward => origin.running_node.and_then(|node| self.look_up(node)),
-            _ => self.place_recompute(operator, origin, thread),
+            _ => self.place_recompute(operator, origin, part, thread),
         };
         if let Some(by_weights) = &mut self.by_weights {
             by_weights.end_forward(&self.rows);
         }
         attribution.unwrap_or_else(|| {
             self.calls_without_forward += 1;
-            Attribution { destination: Destination::exact(RowId::ROOT), part: origin.part }
+            Attribution { destination: Destination::exact(RowId::ROOT), part }
         })
     }
 
     #[inline]
-    fn place_forward(&mut self, origin: &CallOrigin) -> Attribution {
+    fn place_forward(&mut self, origin: &CallOrigin) -> Destination {
         let scopes = self.scopes.innermost();
-        let destination = match &mut self.by_weights {
+        match &mut self.by_weights {
             Some(by_weights) => by_weights.place(origin.weights, scopes, &mut self.rows),
             None => Destination::exact(scopes),
-        };
-        Attribution { destination, part: origin.part }
+        }
     }
 
     fn place_weightless(&mut self) -> Destination {
@@ -195,8 +199,14 @@ impl Placer {
 
     /// `None` if the count did not see the first run.
     #[inline(never)]
-    fn place_recompute(&mut self, operator: &str, origin: &CallOrigin, thread: ThreadIndex) -> Option<Attribution> {
-        let in_own_part = |destination| Some(Attribution { destination, part: origin.part });
+    fn place_recompute(
+        &mut self,
+        operator: &str,
+        origin: &CallOrigin,
+        part: Part,
+        thread: ThreadIndex,
+    ) -> Option<Attribution> {
+        let in_own_part = |destination| Some(Attribution { destination, part });
         let Some(recompute) = self.threads[thread].recompute() else {
             // No front end told of this recompute, or it has forked to another thread.
             return match origin.running_node {

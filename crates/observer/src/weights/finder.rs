@@ -154,8 +154,13 @@ impl WeightFinder {
         }
     }
 
-    /// Takes note that `result` holds the product of two operands, plus `addend`.
+    /// If it does not, only a product of marked tensors needs [`record_product`](Self::record_product).
     #[inline]
+    pub fn follows_every_product(&self) -> bool {
+        self.looks_for_older_views || self.computed.has_any()
+    }
+
+    /// Takes note that `result` holds the product of two operands, plus `addend`.
     pub fn record_product(&self, operands: [TensorRef<'_>; 2], addend: Option<TensorRef<'_>>, result: TensorRef<'_>) {
         if self.looks_for_older_views || (operands[0].is_marked() && operands[1].is_marked()) {
             self.set_origin(result, self.origin_of_product(operands, addend, result));
@@ -286,7 +291,7 @@ impl WeightFinder {
         let memory = tensor.memory();
         let old = self.computed.get(memory.storage);
         let has_moved_here =
-            |old: WeightOrigin| self.index.memory(old.weight).is_some_and(|now| now.storage == memory.storage);
+            |old: WeightOrigin| self.index.memory(old.weight()).is_some_and(|now| now.storage == memory.storage);
         if origin == old || old.is_some_and(has_moved_here) || self.named(&memory).is_some() {
             return;
         }

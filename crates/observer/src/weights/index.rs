@@ -8,7 +8,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tch_flops_report::{Parameters, build};
 
 use super::lookalike::Lookalike;
-use crate::ffi::Memory;
+use crate::ffi::{Memory, Slice};
+use crate::functions::cpp;
 use crate::tensor::{TensorRef, WeakTensor};
 
 /// What a named weight is recognised by.
@@ -58,7 +59,8 @@ pub(crate) struct WeightIndex {
 /// Where each weight's data was at one moment.
 #[derive(Debug)]
 pub(super) struct Storages {
-    memory: Vec<Option<Memory>>,
+    /// All zeros for a lookalike, and for a tensor that is gone.
+    memory: Vec<Memory>,
     /// The size of each weight.
     pub parameters: Vec<Parameters>,
     /// Several weights may share a storage, as cuDNN packs an RNN's. Each has its offset, by which they are sorted.
@@ -90,12 +92,12 @@ impl WeightIndex {
 
     /// `load` and `set_kind` move a weight's data and take its mark, so this is checked at every start.
     pub(super) fn storages(&self) -> Arc<Storages> {
-        let memory_now = || self.identities.iter().map(|identity| identity.memory());
         let mut last = self.storages.lock();
-        last.take_if(|storages| !storages.memory.iter().copied().eq(memory_now()));
+        // SAFETY: these are of the identities, which hold weak references.
+        last.take_if(|storages| !unsafe { (cpp().are_unmoved)(Slice::of(&storages.memory)) });
         let mark_and_list = || {
             let sharers: Vec<_> = self.identities.iter().map(|identity| identity.mark()).collect();
-            let memory: Vec<_> = memory_now().collect();
+            let memory: Vec<_> = self.identities.iter().map(|identity| identity.memory().unwrap_or_default()).collect();
             Arc::new(Storages::of(self.parameters(&memory), memory, &sharers))
         };
         last.get_or_insert_with(mark_and_list).clone()
@@ -136,11 +138,10 @@ impl WeightIndex {
     }
 
     /// The size of each weight. A lookalike counts as frozen.
-    fn parameters(&self, memory: &[Option<Memory>]) -> Vec<Parameters> {
-        let of_weight = |(identity, memory): (&Arc<Identity>, &Option<Memory>)| match (&identity.0, memory) {
-            (Evidence::Values(like), _) => build::parameters(like.shape.iter().product::<i64>() as u64, false),
-            (_, Some(memory)) => build::parameters(memory.elements, memory.requires_grad),
-            (_, None) => Parameters::default(),
+    fn parameters(&self, memory: &[Memory]) -> Vec<Parameters> {
+        let of_weight = |(identity, memory): (&Arc<Identity>, &Memory)| match &identity.0 {
+            Evidence::Values(like) => build::parameters(like.shape.iter().product::<i64>() as u64, false),
+            Evidence::Itself(_) => build::parameters(memory.elements, memory.requires_grad),
         };
         self.identities.iter().zip(memory).map(of_weight).collect()
     }
@@ -148,12 +149,10 @@ impl WeightIndex {
 
 impl Storages {
     /// `sharers` has, for each weight, how many tensors share its storage.
-    fn of(parameters: Vec<Parameters>, memory: Vec<Option<Memory>>, sharers: &[usize]) -> Self {
+    fn of(parameters: Vec<Parameters>, memory: Vec<Memory>, sharers: &[usize]) -> Self {
         let mut by_storage = FxHashMap::<_, Vec<_>>::default();
-        for (weight, memory) in (0..).zip(&memory) {
-            if let Some(memory) = memory.filter(|memory| memory.storage != 0) {
-                by_storage.entry(memory.storage).or_default().push((memory.begin, weight));
-            }
+        for (weight, memory) in (0..).zip(&memory).filter(|(_, memory)| memory.storage != 0) {
+            by_storage.entry(memory.storage).or_default().push((memory.begin, weight));
         }
         by_storage.values_mut().for_each(|weights| weights.sort_unstable());
         Self { may_have_older_views: has_unmarked_sharers(&memory, sharers).into(), memory, parameters, by_storage }
@@ -161,13 +160,11 @@ impl Storages {
 }
 
 /// Whether any tensor shares a weight's storage, apart from the weights and the tensors that they are views of.
-fn has_unmarked_sharers(memory: &[Option<Memory>], sharers: &[usize]) -> bool {
+fn has_unmarked_sharers(memory: &[Memory], sharers: &[usize]) -> bool {
     let (mut sharers_by_storage, mut marked) = (FxHashMap::default(), FxHashSet::default());
-    for (memory, &sharers) in memory.iter().zip(sharers) {
-        if let Some(memory) = memory.filter(|memory| memory.storage != 0) {
-            sharers_by_storage.insert(memory.storage, sharers);
-            marked.extend([memory.tensor, memory.base]);
-        }
+    for (memory, &sharers) in memory.iter().zip(sharers).filter(|(memory, _)| memory.storage != 0) {
+        sharers_by_storage.insert(memory.storage, sharers);
+        marked.extend([memory.tensor, memory.base]);
     }
     sharers_by_storage.values().sum::<usize>() > marked.len()
 }

@@ -1,0 +1,5 @@
+//! Feeds counts plain events, as a front end would.
+
+mod placing;
+mod repeating;
+mod support;
