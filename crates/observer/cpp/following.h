@@ -84,30 +84,30 @@ struct ShortcutKernel<Op, kShortcut, Result(Args...)> {
 
   [[gnu::flatten]] static Result call(c10::DispatchKeySet keys, Args... args) {
     if (C10_UNLIKELY(!changes_no_origin(args...) || follows_unmarked_tensors())) return call_boxed(keys, args...);
-    if (kShortcut != Shortcut::Write && C10_UNLIKELY(awaits_a_use_of_weights)) tell_of_use(args...);
+    if (kShortcut != Shortcut::Write && C10_UNLIKELY(awaits_a_use_of_weights)) return tell_of_use_and_call(keys, args...);
     return Redispatch<Op>::call(keys & kBelowWeights, args...);
   }
 
  private:
   template <class Other, class... Rest>
   static bool changes_no_origin(const at::Tensor& self, const Other& other, const Rest&...) {
-    auto size = [](const at::Tensor& tensor) { return std::pair(tensor.numel(), tensor.dim()); };
     if constexpr (kShortcut == Shortcut::Norm) {
       return !is_marked(self);
     } else if constexpr (kShortcut == Shortcut::Write) {
       return !is_marked(self) || !rust.is_computed(&self);
-    } else if (is_marked(self)) {
-      return !is_marked(other) && size(other) > size(self);
     } else {
-      return kShortcut == Shortcut::Sum ? size(self) >= size(other) : size(self) > size(other);
+      auto own = MarkableTensor::plain_size(self), others = MarkableTensor::plain_size(other);
+      if (C10_UNLIKELY(!own || !others)) return false;
+      if (C10_UNLIKELY(is_marked(self))) return !is_marked(other) && *others > *own;
+      return kShortcut == Shortcut::Sum ? *own >= *others : *own > *others;
     }
   }
 
-  C10_NOINLINE static void tell_of_use(Args... args) {
-    if (!is_visible()) return;
+  C10_NOINLINE static Result tell_of_use_and_call(c10::DispatchKeySet keys, Args... args) {
     const at::Tensor* inputs[] = {tensor_in(args)...};
     FollowedCall call{{inputs, sizeof...(Args)}, {}, {}, Combination::General};
-    awaits_a_use_of_weights = rust.followed(&call);
+    if (is_visible()) awaits_a_use_of_weights = rust.followed(&call);
+    return Redispatch<Op>::call(keys & kBelowWeights, args...);
   }
 
   static const at::Tensor* tensor_in(const at::Tensor& tensor) { return &tensor; }

@@ -19,8 +19,15 @@ inline bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kW
 // A view that was taken before its weight was marked has no mark. While there may be one, every operator is followed.
 inline bool follows_unmarked_tensors() { return c10::impl::raw_local_dispatch_key_set.included().has(kWeightKey); }
 
-// libtorch has no public setter for a tensor's keys.
+// What libtorch has no public function for.
 struct MarkableTensor : c10::TensorImpl {
+  // Its elements and its dimensions, unless its sizes are symbols or a subclass's. Unlike `numel`, this makes no call.
+  static std::optional<std::pair<int64_t, size_t>> plain_size(const at::Tensor& tensor) {
+    const auto& fields = static_cast<const MarkableTensor&>(*tensor.unsafeGetTensorImpl());
+    if (fields.matches_policy(SizesStridesPolicy::CustomSizes)) return std::nullopt;
+    return std::pair(fields.numel_, fields.sizes_and_strides_.size());
+  }
+
   // Other threads may be using the tensor, so this changes the one bit in one step.
   static void add_mark(c10::TensorImpl& tensor) {
     static_assert(sizeof(c10::DispatchKeySet) == sizeof(uint64_t));

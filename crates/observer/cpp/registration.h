@@ -3,6 +3,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <atomic>
+
 #include "boundary.h"
 
 namespace tch_flops {
@@ -30,22 +32,45 @@ inline void register_fallback(c10::DispatchKey key, c10::KernelFunction kernel) 
 
 constexpr c10::DispatchKeySet keys_below(c10::DispatchKey key) { return {c10::DispatchKeySet::FULL_AFTER, key}; }
 
-// `Op::redispatch`, without its two calls into libtorch.
-template <class Op>
-class Redispatch {
+// The place in an operator's table of the kernel for these keys. It stays where it is, whatever is registered there.
+const c10::KernelFunction& table_entry(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
+
+// The table is private. An explicit instantiation may name it all the same.
+template <auto kDefinition>
+struct DefineTableEntry {
+  friend const c10::KernelFunction& table_entry(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
+    return (handle.*kDefinition)->op.lookup(keys);
+  }
+};
+template struct DefineTableEntry<&c10::OperatorHandle::operatorDef_>;
+
+// `Op::redispatch`, without its two calls into libtorch. Most calls have the keys of the first, and need no look-up.
+template <class Op, class Signature = typename Op::schema>
+class Redispatch;
+template <class Op, class Result, class... Args>
+class Redispatch<Op, Result(Args...)> {
  public:
   // Must come before a kernel that uses `call` is registered.
   static void prepare(const c10::OperatorHandle& handle) {
-    if (!handle_) handle_ = handle.typed<typename Op::schema>();
+    if (!handle_) handle_ = handle.typed<Result(Args...)>();
   }
 
-  template <class... Args>
-  C10_ALWAYS_INLINE static decltype(auto) call(c10::DispatchKeySet keys, Args&... args) {
-    return handle_->redispatch(keys, args...);
+  C10_ALWAYS_INLINE static Result call(c10::DispatchKeySet keys, Args... args) {
+    if (C10_UNLIKELY(keys.raw_repr() != first_keys_.load(std::memory_order_acquire))) return look_up_and_call(keys, args...);
+    return first_entry_->template call<Result, Args...>(*handle_, keys, std::forward<Args>(args)...);
   }
 
  private:
-  static inline std::optional<c10::TypedOperatorHandle<typename Op::schema>> handle_;
+  C10_NOINLINE static Result look_up_and_call(c10::DispatchKeySet keys, Args... args) {
+    const auto& entry = table_entry(*handle_, keys);
+    [[maybe_unused]] static bool is_first_kept = (first_entry_ = &entry, first_keys_.store(keys.raw_repr(), std::memory_order_release), true);
+    return entry.template call<Result, Args...>(*handle_, keys, std::forward<Args>(args)...);
+  }
+
+  static inline std::optional<c10::TypedOperatorHandle<Result(Args...)>> handle_;
+  // No call has every key.
+  static inline std::atomic<uint64_t> first_keys_{UINT64_MAX};
+  static inline const c10::KernelFunction* first_entry_ = nullptr;
 };
 
 }  // namespace tch_flops
