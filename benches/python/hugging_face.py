@@ -1,10 +1,11 @@
 """Counted time over plain time in Python, on a Hugging Face Llama, with entering and leaving inside the timing."""
 
+import functools
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import transformers
@@ -58,18 +59,20 @@ def llama(width: int, tokens: int) -> tuple[torch.nn.Module, Work]:
 def overhead(tool: Tool, model: torch.nn.Module, step: Work, budget: float) -> float:
     """The median over pairs, whose order alternates."""
 
-    def counted() -> None:
+    def run_under(tool: Tool) -> None:
         with tool(model):
             step()
 
-    step()
+    # Both sides run the step at one depth, since Python maps and unmaps its stack in blocks of 16 kB.
+    plain, counted = functools.partial(run_under, nullcontext), functools.partial(run_under, tool)
+    plain()
     counted()
     ratios: list[float] = []
     end = time.perf_counter() + budget
     while len(ratios) < 5 or time.perf_counter() < end:
-        order = [step, counted] if len(ratios) % 2 else [counted, step]
+        order = [plain, counted] if len(ratios) % 2 else [counted, plain]
         times = {work: seconds(work) for work in order}
-        ratios.append(times[counted] / times[step])
+        ratios.append(times[counted] / times[plain])
     return statistics.median(ratios)
 
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use smol_str::{SmolStr, format_smolstr};
 use tch_flops_core::{path_parts, weight_hash};
 use tch_flops_report::Parameters;
 
@@ -27,7 +28,7 @@ type ParametersAt = (Arc<str>, Parameters);
 
 pub struct Site {
     /// What it adds to its caller's path. A model's own call adds nothing.
-    pub name: Arc<str>,
+    pub name: SmolStr,
     pub path: Arc<str>,
     caller: SiteId,
     /// `None` for a scope of the user's.
@@ -40,7 +41,7 @@ pub struct Site {
 #[derive(PartialEq, Eq, Hash)]
 enum Callee {
     Module(ModuleId),
-    Scope(String),
+    Scope(SmolStr),
 }
 
 pub struct CallTree {
@@ -52,6 +53,8 @@ pub struct CallTree {
     by_callee: FxHashMap<(SiteId, Callee), SiteId>,
     /// The innermost site with each path.
     by_path: FxHashMap<Arc<str>, SiteId>,
+    /// Where a new path is spelled, so that it takes one allocation.
+    spare_text: String,
 }
 
 impl CallTree {
@@ -60,11 +63,14 @@ impl CallTree {
         let model = model.map(|model| modules.add(model)).transpose()?;
         let (name, path) = ("".into(), "".into());
         let root = Site { name, path, caller: ROOT, module: None, namespace: model, has_run_compiled: false };
+        let mut sites = Vec::with_capacity(FEW_MODULES);
+        sites.push(root);
         Ok(Self {
             modules,
             model,
             keeps_callers_apart,
-            sites: vec![root],
+            sites,
+            spare_text: String::new(),
             by_callee: FxHashMap::with_capacity_and_hasher(FEW_MODULES, FxBuildHasher),
             by_path: FxHashMap::with_capacity_and_hasher(FEW_MODULES, FxBuildHasher),
         })
@@ -139,7 +145,7 @@ impl CallTree {
     }
 
     /// A module's name within the nearest module that owns both it and its caller.
-    fn name_of(&self, id: ModuleId, caller: Option<ModuleId>) -> String {
+    fn name_of(&self, id: ModuleId, caller: Option<ModuleId>) -> SmolStr {
         let within_owner = |caller| {
             self.modules.name_within(caller, id).or_else(|| {
                 self.modules
@@ -148,7 +154,7 @@ impl CallTree {
                     .find_map(|owner| self.modules.name_within(owner, id).filter(|name| !name.is_empty()))
             })
         };
-        caller.and_then(within_owner).unwrap_or_else(|| self.modules.full_name(id))
+        caller.and_then(within_owner).unwrap_or_else(|| self.modules.full_name(id).into())
     }
 
     fn add_site(
@@ -159,14 +165,20 @@ impl CallTree {
         namespace: Option<ModuleId>,
     ) -> SiteId {
         let (caller, id) = (key.0, self.sites.len());
-        let mut path = self.sites[caller].path.to_string();
+        let mut path = std::mem::take(&mut self.spare_text);
+        path.replace_range(.., &self.sites[caller].path);
         path_parts(name).for_each(|part| path.extend([if path.is_empty() { "" } else { "." }, part]));
         let is_taken = self.keeps_callers_apart && !name.is_empty() && self.by_path.contains_key(&*path);
-        let mark = if is_taken { format!("{SITE_MARK}{id}") } else { String::new() };
-        let (name, path): (_, Arc<str>) = ([name, &mark].concat(), (path + &mark).into());
+        let mut own_name = SmolStr::new(name);
+        if is_taken {
+            own_name = format_smolstr!("{name}{SITE_MARK}{id}");
+            path.push_str(&own_name[name.len()..]);
+        }
+        self.spare_text = path;
+        let path = Arc::<str>::from(&*self.spare_text);
         self.by_path.insert(path.clone(), id);
         self.by_callee.insert(key, id);
-        self.sites.push(Site { name: name.into(), path, caller, module, namespace, has_run_compiled: false });
+        self.sites.push(Site { name: own_name, path, caller, module, namespace, has_run_compiled: false });
         id
     }
 
@@ -218,7 +230,7 @@ impl CallTree {
         if let Some(model) = self.model {
             first_paths[model].get_or_insert_with(|| "".into());
         }
-        let (mut by_path, mut set) = (Vec::new(), 0u64);
+        let (mut by_path, mut set) = (Vec::with_capacity(self.modules.len()), 0u64);
         for (id, own) in self.modules.parameters(py)?.into_iter().enumerate().filter(|(_, own)| own.total() > 0) {
             let name = self.modules.first_owner(id).map_or("", |(_, name)| name);
             set = set.wrapping_add(weight_hash(name, &[own.total() as i64]));

@@ -33,18 +33,25 @@ struct Fingerprints {
 }
 
 /// A call that has begun.
-pub struct Candidate<'a, 'py> {
-    call: ModuleCall<'a, 'py>,
-    trackers: SmallVec<[&'a Arc<Tracker>; 2]>,
+pub struct Candidate {
+    trackers: SmallVec<[Arc<Tracker>; 2]>,
     is_the_model: bool,
-    /// `None` for a module that is known to change nothing, and an error for one that cannot be read.
-    before: Option<PyResult<Fingerprints>>,
+    /// `None` for a module that is known to change nothing.
+    watched: Option<WatchedCall>,
 }
 
-impl<'a, 'py> Candidate<'a, 'py> {
+struct WatchedCall {
+    module: Py<PyAny>,
+    /// With the values of its keywords.
+    arguments: Vec<Py<PyAny>>,
+    /// An error for a module that cannot be read.
+    before: PyResult<Fingerprints>,
+}
+
+impl Candidate {
     /// Call it once the module's frames are open. `None` if no count wants it.
-    pub fn begin(trackers: &'a [Arc<Tracker>], call: ModuleCall<'a, 'py>, now: Context) -> Option<Self> {
-        let trackers: SmallVec<[_; 2]> = trackers.iter().filter(|tracker| tracker.has_memory).collect();
+    pub fn begin(trackers: &[Arc<Tracker>], call: ModuleCall<'_, '_>, now: Context) -> Option<Box<Self>> {
+        let trackers: SmallVec<[_; 2]> = trackers.iter().filter(|tracker| tracker.has_memory).cloned().collect();
         if trackers.is_empty() || now.running_node.is_some() {
             return None;
         }
@@ -61,18 +68,13 @@ impl<'a, 'py> Candidate<'a, 'py> {
                 ModuleEvent::Began { name: Some(name), checkpointer: Checkpointer::Pytorch, restores_statistics };
             tracker.handle.with(|count| count.record_module(began, now));
         }
-        let before = (!is_torchs && !is_the_model).then(|| call.fingerprints());
-        Some(Self { call, trackers, is_the_model, before })
+        let watched = (!is_torchs && !is_the_model).then(|| WatchedCall::new(call));
+        Some(Box::new(Self { trackers, is_the_model, watched }))
     }
 
     /// `output` is `None` if the call raised an exception.
-    pub fn end(self, output: Option<&Object<'py>>) {
-        let hazard = self.before.and_then(|before| match (before, self.call.fingerprints()) {
-            (Ok(before), Ok(after)) if before.arguments != after.arguments => Some(Hazard::ChangesArgument),
-            (Ok(before), Ok(after)) if before.attributes != after.attributes => Some(Hazard::ChangesItself),
-            (Ok(before), Ok(_)) => before.has_generator.then_some(Hazard::OwnGenerator),
-            _ => Some(Hazard::Other),
-        });
+    pub fn end(self, py: Python<'_>, output: Option<&Object<'_>>) {
+        let hazard = self.watched.and_then(|watched| watched.hazard(py));
         let returned = output.filter(|_| self.is_the_model).and_then(|output| storages_in(output).ok());
         let now = context();
         let tell = |count: &Count| {
@@ -83,20 +85,35 @@ impl<'a, 'py> Candidate<'a, 'py> {
     }
 }
 
-impl ModuleCall<'_, '_> {
-    fn fingerprints(&self) -> PyResult<Fingerprints> {
-        let py = self.module.py();
-        let (mut arguments, mut attributes) = (Walk::new(py)?, Walk::new(py)?);
-        self.arguments.iter_borrowed().for_each(|argument| arguments.add(&argument));
-        self.keywords.into_iter().flatten().for_each(|(_, argument)| arguments.add(&argument));
-        for (name, value) in self.module.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()? {
-            if !is_torchs_attribute(name.cast::<PyString>()?.to_str()?) {
-                attributes.add(&value);
-            }
-        }
-        let has_generator = arguments.has_generator || attributes.has_generator;
-        Ok(Fingerprints { arguments: arguments.fingerprint(), attributes: attributes.fingerprint(), has_generator })
+impl WatchedCall {
+    fn new(call: ModuleCall<'_, '_>) -> Self {
+        let keywords = call.keywords.into_iter().flatten().map(|(_, argument)| argument);
+        let arguments: Vec<_> = call.arguments.iter().chain(keywords).map(Bound::unbind).collect();
+        Self { before: fingerprints(call.module, &arguments), module: call.module.clone().unbind(), arguments }
     }
+
+    /// Why the call, which has ended, must not run twice.
+    fn hazard(self, py: Python<'_>) -> Option<Hazard> {
+        match (self.before, fingerprints(self.module.bind(py), &self.arguments)) {
+            (Ok(before), Ok(after)) if before.arguments != after.arguments => Some(Hazard::ChangesArgument),
+            (Ok(before), Ok(after)) if before.attributes != after.attributes => Some(Hazard::ChangesItself),
+            (Ok(before), Ok(_)) => before.has_generator.then_some(Hazard::OwnGenerator),
+            _ => Some(Hazard::Other),
+        }
+    }
+}
+
+fn fingerprints(module: &Object<'_>, given: &[Py<PyAny>]) -> PyResult<Fingerprints> {
+    let py = module.py();
+    let (mut arguments, mut attributes) = (Walk::new(py)?, Walk::new(py)?);
+    given.iter().for_each(|argument| arguments.add(argument.bind(py)));
+    for (name, value) in module.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()? {
+        if !is_torchs_attribute(name.cast::<PyString>()?.to_str()?) {
+            attributes.add(&value);
+        }
+    }
+    let has_generator = arguments.has_generator || attributes.has_generator;
+    Ok(Fingerprints { arguments: arguments.fingerprint(), attributes: attributes.fingerprint(), has_generator })
 }
 
 /// Hooks are no state. Sharded training swaps a module's parameters around each call, and keeps its own state there.

@@ -32,6 +32,8 @@ mod problems;
 mod scopes;
 
 mod count;
+mod open_call;
+
 mod patches;
 
 mod replacements;
@@ -64,6 +66,10 @@ mod _native {
     use crate::measures::{Bottleneck, Bound, DeviceMemory, MeasuredOperator, Memory, MemorySplit, PeakPlace, Seconds};
     #[pymodule_export]
     use crate::meter::{Rates, StartedStep, Step, StepRecorder};
+    #[pymodule_export]
+    use crate::modules::first_parameter;
+    #[pymodule_export]
+    use crate::open_call::OpenCall;
     #[pymodule_export]
     use crate::patches::{CompiledCallAttribute, Patch, hide, reveal};
     #[pymodule_export]

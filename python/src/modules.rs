@@ -1,12 +1,14 @@
 //! The modules that a count has met, and which of them owns which. None is kept alive.
 
 use std::collections::VecDeque;
+use std::sync::{Mutex, PoisonError};
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyWeakrefReference};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use smallvec::SmallVec;
+use smol_str::SmolStr;
 use tch_flops_report::{Parameters, build};
 
 /// A position among the modules. An owner that was met first has the lower one.
@@ -20,7 +22,7 @@ struct Module {
     /// The name of its class, if no owner had been met before it.
     class: Option<String>,
     /// Each module that has this one as a child, with the child's name there. The first gives its full name.
-    owners: SmallVec<[(ModuleId, String); 1]>,
+    owners: SmallVec<[(ModuleId, SmolStr); 1]>,
     /// Its own, when it was met. `None` for a lazy module, which has no sizes before it has run.
     parameters: Option<Parameters>,
 }
@@ -32,6 +34,15 @@ pub struct Modules {
     loners: FxHashMap<String, ModuleId>,
     /// The addresses of the parameters that have been counted, so that a tied one counts once.
     counted_parameters: FxHashSet<usize>,
+}
+
+/// Python gives out a module's weak reference again while that is alive. So keeping these spares the next count an
+/// object for each module, and the collections that those would bring on.
+impl Drop for Modules {
+    fn drop(&mut self) {
+        static LAST: Mutex<Vec<Module>> = Mutex::new(Vec::new());
+        std::mem::swap(&mut *LAST.lock().unwrap_or_else(PoisonError::into_inner), &mut self.modules);
+    }
 }
 
 impl Modules {
@@ -74,7 +85,7 @@ impl Modules {
                     id
                 }
             };
-            self.modules[id].owners.push((owner, name.to_string_lossy().into_owned()));
+            self.modules[id].owners.push((owner, name));
         }
         Ok(root)
     }
@@ -85,7 +96,7 @@ impl Modules {
         for (name, child) in children(&object)? {
             if self.known(&child).is_none() {
                 let id = self.add(&child)?;
-                self.modules[id].owners.insert(0, (owner, name.to_string_lossy().into_owned()));
+                self.modules[id].owners.insert(0, (owner, name));
             }
         }
         Ok(())
@@ -115,7 +126,7 @@ impl Modules {
     fn new_parameters(&mut self, module: &Bound<'_, PyAny>) -> PyResult<Option<Parameters>> {
         let py = module.py();
         let mut own = SmallVec::<[_; 2]>::new();
-        for (_, parameter) in entries(module, intern!(py, "_parameters"))? {
+        for parameter in own_parameters(module)? {
             let Ok(elements) = parameter.call_method0(intern!(py, "numel")) else { return Ok(None) };
             let is_trainable = parameter.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
             own.push((parameter.as_ptr().addr(), build::parameters(elements.extract().unwrap_or(0), is_trainable)));
@@ -154,14 +165,14 @@ impl Modules {
     }
 
     /// The shortest dotted name by which `owner` reaches `module`. It is empty if they are the same.
-    pub fn name_within(&self, owner: ModuleId, module: ModuleId) -> Option<String> {
+    pub fn name_within(&self, owner: ModuleId, module: ModuleId) -> Option<SmolStr> {
         if let Some((_, name)) = self.first_owner(module).filter(|&(first, _)| first == owner) {
             return Some(name.into());
         }
         let (mut unread, mut seen) = (VecDeque::from([(module, String::new())]), FxHashSet::default());
         while let Some((id, name)) = unread.pop_front() {
             if id == owner {
-                return Some(name);
+                return Some(name.into());
             }
             let new_owners = self.modules[id].owners.iter().filter(|(owner, _)| seen.insert(*owner));
             unread.extend(new_owners.map(|(owner, own_name)| (*owner, joined(own_name, &name))));
@@ -180,7 +191,7 @@ impl Modules {
     pub fn parameter_objects<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let mut objects = Vec::new();
         for module in (0..self.len()).filter_map(|id| self.object(py, id)) {
-            objects.extend(entries(&module, intern!(py, "_parameters"))?.into_iter().map(|(_, parameter)| parameter));
+            objects.extend(own_parameters(&module)?);
         }
         Ok(objects)
     }
@@ -202,18 +213,48 @@ pub fn joined(path: &str, name: &str) -> String {
     if path.is_empty() || name.is_empty() { [path, name].concat() } else { [path, name].join(".") }
 }
 
-type Entries<'py> = Vec<(Bound<'py, PyString>, Bound<'py, PyAny>)>;
-
-fn children<'py>(module: &Bound<'py, PyAny>) -> PyResult<Entries<'py>> {
-    entries(module, intern!(module.py(), "_modules"))
+/// The first of `module.parameters()`, without the generators that would be a tenth of what a small count costs.
+#[pyfunction]
+pub fn first_parameter<'py>(module: Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let (mut unread, mut seen) = (vec![module], FxHashSet::default());
+    while let Some(module) = unread.pop() {
+        if let Some(parameter) = own_parameters(&module)?.into_iter().next() {
+            return Ok(Some(parameter));
+        }
+        let new_children = children(&module)?.into_iter().filter(|(_, child)| seen.insert(child.as_ptr().addr()));
+        unread.extend(new_children.map(|(_, child)| child).rev());
+    }
+    Ok(None)
 }
 
-/// The entries that are not `None` in one of a module's tables. TorchScript's tables are no `dict`s.
-fn entries<'py>(module: &Bound<'py, PyAny>, table: &Bound<'py, PyString>) -> PyResult<Entries<'py>> {
+fn children<'py>(module: &Bound<'py, PyAny>) -> PyResult<Vec<(SmolStr, Bound<'py, PyAny>)>> {
+    let mut children = Vec::new();
+    each_entry(module, intern!(module.py(), "_modules"), |name, child| {
+        children.push((name.str()?.to_string_lossy().into(), child));
+        Ok(())
+    })?;
+    Ok(children)
+}
+
+fn own_parameters<'py>(module: &Bound<'py, PyAny>) -> PyResult<SmallVec<[Bound<'py, PyAny>; 2]>> {
+    let mut parameters = SmallVec::new();
+    each_entry(module, intern!(module.py(), "_parameters"), |_, parameter| {
+        parameters.push(parameter);
+        Ok(())
+    })?;
+    Ok(parameters)
+}
+
+/// Visits the entries that are not `None` in one of a module's tables. TorchScript's tables are no `dict`s.
+fn each_entry<'py>(
+    module: &Bound<'py, PyAny>,
+    table: &Bound<'py, PyString>,
+    mut visit: impl FnMut(Bound<'py, PyAny>, Bound<'py, PyAny>) -> PyResult<()>,
+) -> PyResult<()> {
     let table = module.getattr(table)?;
-    let pairs: Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)> = match table.cast_exact::<PyDict>() {
-        Ok(table) => table.iter().collect(),
-        Err(_) => table.call_method0("items")?.try_iter()?.map(|pair| pair?.extract()).collect::<PyResult<_>>()?,
-    };
-    pairs.into_iter().filter(|(_, value)| !value.is_none()).map(|(name, value)| Ok((name.str()?, value))).collect()
+    let mut unless_none = |(name, value): (_, Bound<'py, PyAny>)| if value.is_none() { Ok(()) } else { visit(name, value) };
+    match table.cast_exact::<PyDict>() {
+        Ok(table) => table.iter().try_for_each(unless_none),
+        Err(_) => table.call_method0("items")?.try_iter()?.try_for_each(|pair| unless_none(pair?.extract()?)),
+    }
 }

@@ -1,7 +1,7 @@
 //! What stands in for some of torch's functions while a count runs. These are native, so they add no Python frame:
 //! tracebacks and warnings look as they did, and `torch.compile` finds nothing new to trace.
 
-use std::cell::RefCell;
+use std::cell::{LazyCell, RefCell};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -12,9 +12,9 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 use tch_flops_observer::{Isolation, context};
 
 use crate::call_tree::{ROOT, SiteId};
-use crate::candidates::{Candidate, ModuleCall};
-use crate::lifetimes::watch_if_wanted;
+use crate::candidates::ModuleCall;
 use crate::names::chosen;
+use crate::open_call::OpenCall;
 use crate::tracker::{self, Token, Tracker};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -35,20 +35,23 @@ enum Role {
 pub struct Patch {
     role: Role,
     original: Py<PyAny>,
+    /// For `SetEvalFrame`. It is called on any thread.
+    before_compiled_code: Option<Py<PyAny>>,
     is_retired: AtomicBool,
 }
 
 #[pymethods]
 impl Patch {
     #[new]
-    fn new(role: &str, original: Py<PyAny>) -> PyResult<Self> {
+    #[pyo3(signature = (role, original, before_compiled_code=None))]
+    fn new(role: &str, original: Py<PyAny>, before_compiled_code: Option<Py<PyAny>>) -> PyResult<Self> {
         let roles = [
             ("module_call", Role::ModuleCall),
             ("checkpoint_frame", Role::CheckpointFrame),
             ("reentrant_backward", Role::ReentrantBackward),
             ("set_eval_frame", Role::SetEvalFrame),
         ];
-        Ok(Self { role: chosen("role", role, &roles)?, original, is_retired: false.into() })
+        Ok(Self { role: chosen("role", role, &roles)?, original, before_compiled_code, is_retired: false.into() })
     }
 
     /// It binds to an instance as a function does.
@@ -73,17 +76,19 @@ impl Patch {
         arguments: &Bound<'py, PyTuple>,
         keywords: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
-        let (original, trackers) = (self.original.bind(arguments.py()), tracker::watching());
-        if let (true, Role::ModuleCall) = (trackers.is_empty(), self.role) {
-            tracker::note_unseen_call(&arguments.get_item(0)?);
-        }
-        if trackers.is_empty() || self.is_retired.load(Ordering::Relaxed) {
+        let original = self.original.bind(arguments.py());
+        if self.is_retired.load(Ordering::Relaxed) {
             return original.call(arguments, keywords);
         }
+        if let Some(announce) = &self.before_compiled_code
+            && !arguments.get_item(0)?.is_none()
+        {
+            announce.call0(arguments.py())?;
+        }
+        let trackers = LazyCell::new(tracker::watching);
         match self.role {
-            Role::ModuleCall => {
-                in_module(&trackers, ModuleCall { module: &arguments.get_item(0)?, arguments, keywords }, original)
-            }
+            Role::ModuleCall => in_module(ModuleCall { module: &arguments.get_item(0)?, arguments, keywords }, original),
+            _ if trackers.is_empty() => original.call(arguments, keywords),
             Role::CheckpointFrame => {
                 let mut arguments: Vec<_> = arguments.iter().collect();
                 arguments[1] = Recomputed::here(&trackers, &arguments[1])?;
@@ -109,23 +114,10 @@ impl Patch {
     }
 }
 
-fn in_module<'py>(
-    trackers: &[Arc<Tracker>],
-    call: ModuleCall<'_, 'py>,
-    function: &Object<'py>,
-) -> PyResult<Object<'py>> {
-    let (module, token, now) = (call.module, Token::new(), context());
-    for tracker in trackers {
-        // A module that cannot be read must not stop the step.
-        if let Err(error) = tracker.open_module(module, token, now) {
-            tracker.handle.with(|count| count.record_observer_failure(&error.to_string()));
-        }
-    }
-    let candidate = Candidate::begin(trackers, call, now);
+fn in_module<'py>(call: ModuleCall<'_, 'py>, function: &Object<'py>) -> PyResult<Object<'py>> {
+    let mut open = OpenCall::begin(call);
     let output = function.call(call.arguments, call.keywords);
-    candidate.into_iter().for_each(|candidate| candidate.end(output.as_ref().ok()));
-    output.iter().for_each(|output| watch_if_wanted(trackers, output));
-    tracker::close(module.py(), token);
+    open.end(function.py(), output.as_ref().ok());
     output
 }
 
@@ -229,7 +221,6 @@ impl CompiledCall {
     ) -> PyResult<Object<'py>> {
         let py = arguments.py();
         in_module(
-            &tracker::watching(),
             ModuleCall { module: self.module.bind(py), arguments, keywords },
             self.function.bind(py),
         )

@@ -79,7 +79,7 @@ fn on_other_threads() -> SmallVec<[Arc<Tracker>; 2]> {
 /// For a module that runs where no count sees it. `DataParallel` runs its replicas so.
 pub fn note_unseen_call(module: &Bound<'_, PyAny>) {
     let others = on_other_threads();
-    if others.len() == running().len() {
+    if !others.is_empty() && others.len() == running().len() {
         let is_replica = module.hasattr("_is_replica").unwrap_or(false);
         let concerned = others.iter().filter(|tracker| is_replica || tracker.tree(module.py()).knows(module));
         concerned.for_each(|tracker| tracker.has_missed_a_thread.store(true, Ordering::Relaxed));
@@ -183,11 +183,13 @@ impl Tracker {
         if is_backward && !grad_enabled() {
             return Ok(());
         }
-        let Some(site) = self.tree(py).module(caller, module, is_backward)? else { return Ok(()) };
+        let mut tree = self.tree(py);
+        let Some(site) = tree.module(caller, module, is_backward)? else { return Ok(()) };
+        let name = tree.site(site).name.clone();
+        drop(tree);
         if now.running_node.is_some() && !self.open_frames().1 {
             self.open_recompute(py, caller, token);
         }
-        let name = self.tree(py).site(site).name.clone();
         match name.is_empty() {
             true => self.push(token, site, FrameKind::Unnamed),
             false => self.open(site, &name, self.started_at, token, now),

@@ -20,7 +20,7 @@ _FAKE_MODE = private("torch:_C._TorchDispatchModeKey.FAKE")
 
 def changes_for(model: torch.nn.Module | None) -> tuple[Shared, ...]:
     """Nothing for a real model. With no model, the modes that are on say what it will be."""
-    weight = None if model is None else next(iter(model.parameters()), None)
+    weight = None if model is None else _native.first_parameter(model)
     if weight is None:
         is_fake, is_meta = torch._C._get_dispatch_mode(_FAKE_MODE) is not None, _is_meta_the_default()
     else:

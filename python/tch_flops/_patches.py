@@ -2,63 +2,21 @@
 
 import contextlib
 import functools
-import threading
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from . import _fake, _native, _optimizers
-from ._native import CompiledCallAttribute, Patch, Replacements
+from ._module_calls import ModuleCalls
+from ._native import Patch, Replacements
 from ._outside_dispatcher import triton_replacements
-from ._replace import Replacement, Shared
+from ._replace import Replacement, Shared, between, preceded_by
 from ._torch import private, require_use
-
-
-class _ModuleCalls:
-    """Opens a scope around each call of a module. Hooks would be slower, and would switch torch's fast paths off."""
-
-    def __init__(self) -> None:
-        private("torch.nn:Module._call_impl")
-        private("torch.nn:Module._compiled_call_impl")
-        require_use("torch.nn:Module._wrapped_call_impl", "_call_impl", "`_call_impl`")
-        self._replacements = Replacements(
-            Replacement(torch.nn.Module, "_call_impl", functools.partial(Patch, "module_call")),
-            Replacement(torch.nn.Module, "_compiled_call_impl", lambda _: CompiledCallAttribute()),
-        )
-        self._lock = threading.Lock()
-        self._is_wanted = self._is_applied = False
-        self._pauses = 0
-
-    def __enter__(self) -> None:
-        self._update(is_wanted=True)
-
-    def __exit__(self, *_: object) -> None:
-        self._update(is_wanted=False)
-
-    def pause(self) -> None:
-        """A compiler must find torch as it is with no count, or what it makes would depend on the count."""
-        self._update(pauses=1)
-
-    def resume(self) -> None:
-        self._update(pauses=-1)
-
-    def _update(self, is_wanted: bool | None = None, pauses: int = 0) -> None:
-        with self._lock:
-            self._is_wanted = self._is_wanted if is_wanted is None else is_wanted
-            self._pauses += pauses
-            should_apply = self._is_wanted and self._pauses == 0
-            if should_apply and not self._is_applied:
-                self._replacements.__enter__()
-            if self._is_applied and not should_apply:
-                self._replacements.__exit__()
-            self._is_applied = should_apply
 
 
 class _Compiling:
     """A compiler runs operators of its own, to trace and to tune. No count sees those."""
 
-    def __init__(self, module_calls: _ModuleCalls) -> None:
+    def __init__(self, module_calls: ModuleCalls) -> None:
         self._module_calls = module_calls
         self._is_hidden_by_compile: list[bool] = []
 
@@ -93,7 +51,7 @@ def _checkpoints() -> list[Replacement]:
     ]
 
 
-def _compilers(module_calls: _ModuleCalls, compiling: _Compiling) -> list[Replacement]:
+def _compilers(module_calls: ModuleCalls, compiling: _Compiling) -> list[Replacement]:
     # The handler's own lists of callbacks would not do, since `torch.compiler.reset` empties them.
     handler = private("torch._dynamo:callback_handler")
     private("torch._dynamo:callback_handler.run_start_callbacks")
@@ -101,37 +59,18 @@ def _compilers(module_calls: _ModuleCalls, compiling: _Compiling) -> list[Replac
     eval_frame = private("torch._dynamo.eval_frame:")
     switch = "_maybe_set_eval_frame" if hasattr(eval_frame, "_maybe_set_eval_frame") else "set_eval_frame"
     private(f"torch._dynamo.eval_frame:{switch}")
+    private("torch._dynamo.eval_frame:_optimize_catch_errors")
     # Strict export and `aot_compile` run no callbacks. They share this function, in the versions that have it.
     frames = private("torch._dynamo.convert_frame:")
-    as_a_compile = functools.partial(_between, compiling.begin, compiling.end)
+    as_a_compile = functools.partial(between, compiling.begin, compiling.end)
     tracers = [Replacement(frames, "compile_frame", as_a_compile)] if hasattr(frames, "compile_frame") else []
     return [
         *tracers,
-        Replacement(handler, "run_start_callbacks", functools.partial(_preceded_by, compiling.begin)),
-        Replacement(handler, "run_end_callbacks", functools.partial(_preceded_by, compiling.end)),
-        Replacement(eval_frame, switch, functools.partial(Patch, "set_eval_frame")),
-        # `Module.compile` keeps the `_call_impl` that it finds.
-        Replacement(torch.nn.Module, "compile", functools.partial(_between, module_calls.pause, module_calls.resume)),
+        Replacement(handler, "run_start_callbacks", functools.partial(preceded_by, compiling.begin)),
+        Replacement(handler, "run_end_callbacks", functools.partial(preceded_by, compiling.end)),
+        Replacement(eval_frame, "_optimize_catch_errors", functools.partial(preceded_by, module_calls.note_compiler)),
+        Replacement(eval_frame, switch, lambda original: Patch("set_eval_frame", original, module_calls.note_compiler)),
     ]
-
-
-def _preceded_by(action: Callable[[], None], original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*arguments: Any) -> Any:
-        action()
-        return original(*arguments)
-
-    return run
-
-
-def _between(before: Callable[[], None], after: Callable[[], None], original: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*arguments: Any, **keywords: Any) -> Any:
-        before()
-        try:
-            return original(*arguments, **keywords)
-        finally:
-            after()
-
-    return run
 
 
 @functools.cache
@@ -139,7 +78,7 @@ class _Patches:
     """This imports dynamo, which must come before any patch: dynamo keeps the `_call_impl` that its import finds."""
 
     def __init__(self) -> None:
-        self._module_calls = _ModuleCalls()
+        self._module_calls = ModuleCalls()
         self._compiling = _Compiling(self._module_calls)
         compilers = _compilers(self._module_calls, self._compiling)
         self._others = Replacements(

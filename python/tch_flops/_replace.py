@@ -35,3 +35,22 @@ class Shared:
             self._users -= 1
             if self._users == 0:
                 self._context.__exit__(None, None, None)
+
+
+def preceded_by(action: Callable[[], None], original: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        action()
+        return original(*arguments, **keywords)
+
+    return run
+
+
+def between(before: Callable[[], None], after: Callable[[], None], original: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        before()
+        try:
+            return original(*arguments, **keywords)
+        finally:
+            after()
+
+    return run

@@ -99,3 +99,8 @@ def next_line():
     """`file:line` of the line after the caller's."""
     frame = sys._getframe(1)
     return f"{frame.f_code.co_filename}:{frame.f_lineno + 1}"
+
+
+def module_call():
+    """A running count changes one or the other."""
+    return torch.nn.Module._call_impl, torch.nn.Module._call_impl.__code__

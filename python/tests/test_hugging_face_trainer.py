@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from hugging_face import VOCABULARY, build
-from support import needs_torch
+from support import needs_torch, module_call
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tch_flops
@@ -21,7 +21,7 @@ HEAD = 2 * ROWS * WIDTH * VOCABULARY
 # Positions times the four frequencies of a head, with no gradient.
 ROTARY = 2 * TOKENS * 4
 MICRO_BATCH = 3 * (LAYERS * LAYER + HEAD) + ROTARY
-PLAIN_CALL = torch.nn.Module._call_impl
+PLAIN_CALL = module_call()
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_an_exception_ends_the_count_and_training_can_start_again(trainer_with):
     trainer = trainer_with(FlopsCallback(), max_steps=1)
     with trainer.model.lm_head.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         trainer.train()
-    assert torch.nn.Module._call_impl is PLAIN_CALL
+    assert module_call() == PLAIN_CALL
     trainer.train()
     assert logged(trainer) == {1: 2 * MICRO_BATCH}
 
@@ -150,7 +150,7 @@ def test_an_exception_after_backward_ends_the_count_too(trainer_with, monkeypatc
         other.on_substep_end = fail
     with pytest.raises(MemoryError):
         trainer.train()
-    assert torch.nn.Module._call_impl is PLAIN_CALL
+    assert module_call() == PLAIN_CALL
 
 
 def test_a_step_that_is_stopped_half_way_is_not_logged(trainer_with):
@@ -161,7 +161,7 @@ def test_a_step_that_is_stopped_half_way_is_not_logged(trainer_with):
     trainer = trainer_with(FlopsCallback(), Stopper())
     trainer.train()
     assert logged(trainer) == {1: 2 * MICRO_BATCH}
-    assert torch.nn.Module._call_impl is PLAIN_CALL
+    assert module_call() == PLAIN_CALL
 
 
 def test_data_parallel_is_refused(trainer_with, monkeypatch):

@@ -8,7 +8,7 @@ import sys
 import lightning.pytorch as pl
 import pytest
 import torch
-from support import PRODUCT, ROWS, WIDTH, Block, python, square
+from support import PRODUCT, ROWS, WIDTH, Block, python, square, module_call
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.checkpoint import checkpoint
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|logging interval
 PEAK = 1e12
 # Four products, of which the first needs no gradient for its input.
 MICRO_BATCH = (4 + 7) * PRODUCT
-PLAIN_CALL = torch.nn.Module._call_impl
+PLAIN_CALL = module_call()
 
 
 class Model(pl.LightningModule):
@@ -144,7 +144,7 @@ def test_an_exception_ends_the_count(fit):
     model.block.register_forward_hook(lambda block, *_: 1 / 0 if block.training else None)
     with pytest.raises(ZeroDivisionError):
         fit(FlopsCallback(), model=model)
-    assert torch.nn.Module._call_impl is PLAIN_CALL
+    assert module_call() == PLAIN_CALL
 
 
 def test_an_epoch_that_is_cut_short_leaves_no_work_to_the_next(fit):

@@ -1,6 +1,7 @@
 """Counting changes nothing."""
 
 import gc
+import inspect
 import traceback
 import warnings
 import weakref
@@ -28,11 +29,19 @@ PATCHED = [
 ]
 
 
+def functions_of(owner):
+    functions = {name: value for name, value in vars(owner).items() if hasattr(value, "__get__") or callable(value)}
+    return {name: (value, inspect.isfunction(value) and value.__code__) for name, value in functions.items()}
+
+
 def functions_of_torch():
-    return [
-        {name: value for name, value in vars(owner).items() if hasattr(value, "__get__") or callable(value)}
-        for owner in PATCHED
-    ]
+    return [functions_of(owner) for owner in PATCHED]
+
+
+@pytest.fixture(params=["before any compiling", "after compiling"])
+def either_way_to_see_modules(request):
+    if request.param == "after compiling":
+        torch.compile(lambda x: x, backend="eager")
 
 
 def test_importing_the_package_and_reading_a_report_need_no_torch():
@@ -63,6 +72,7 @@ def test_importing_the_interface_changes_nothing_in_torch():
     """)
 
 
+@pytest.mark.usefixtures("either_way_to_see_modules")
 def test_every_patch_is_undone_also_after_an_exception():
     before = functions_of_torch()
     formulas = {torch.ops.higher_order.cond: lambda *_, **__: 0}
@@ -72,6 +82,14 @@ def test_every_patch_is_undone_also_after_an_exception():
         raise ZeroDivisionError
     assert functions_of_torch() == before
     assert counter.report.total == TRAINED
+
+
+def test_a_count_leaves_the_class_of_modules_alone_unless_something_was_compiled():
+    model, before = nn.Sequential(square()), dict(vars(nn.Module))
+    with tch_flops.count(model) as counter:
+        assert dict(vars(nn.Module)) == before
+        model(batch()).sum().backward()
+    assert own_flops(counter.report) == {"0": TRAINED}
 
 
 def test_a_count_that_cannot_start_leaves_no_patch():
@@ -91,6 +109,7 @@ def test_a_patch_that_another_library_makes_during_a_count_stays(monkeypatch):
     assert (own_flops(report), report["0"].calls, len(calls)) == ({"0": TRAINED}, 1, 2)
 
 
+@pytest.mark.usefixtures("either_way_to_see_modules")
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_no_tensor_or_module_lives_longer(is_reentrant):
     hidden = []
@@ -113,10 +132,11 @@ def test_no_tensor_or_module_lives_longer(is_reentrant):
         gc.enable()
 
 
+@pytest.mark.usefixtures("either_way_to_see_modules")
 def test_warnings_and_tracebacks_are_as_they_were():
     def forward(net, x):
         warnings.warn("careful", stacklevel=4)
-        return [frame.name for frame in traceback.extract_stack(limit=4)]
+        return [(frame.name, frame.line) for frame in traceback.extract_stack(limit=4)]
 
     def run():
         with warnings.catch_warnings(record=True) as caught:

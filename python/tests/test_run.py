@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from command_line import python_in, saved
-from support import PRODUCT, ROWS, TRAINED, WIDTH, own_flops, times
+from support import PRODUCT, ROWS, TRAINED, WIDTH, own_flops, times, module_call
 
 from tch_flops import Flops
 
@@ -322,7 +322,7 @@ def test_a_progress_bar_makes_way_for_the_heading(run):
 def test_torch_is_as_it_was_afterwards(run, script):
     def parts():
         steps = torch.optim.SGD.step, torch.amp.GradScaler.step
-        return torch.optim.Optimizer.__init__, *steps, torch.autograd.backward, torch.nn.Module._call_impl
+        return torch.optim.Optimizer.__init__, *steps, torch.autograd.backward, module_call()
 
     torch.optim.SGD([torch.ones(1)])
     before = parts()
