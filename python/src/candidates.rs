@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFrozenSet, PyString, PyTuple, PyType};
 use smallvec::SmallVec;
-use tch_flops_core::{Context, Count, ModuleEvent};
+use tch_flops_core::{Context, ModuleEvent};
 use tch_flops_observer::{Isolation, context};
 use tch_flops_report::build::trace::{Checkpointer, Hazard};
 
@@ -77,11 +77,11 @@ impl Candidate {
         let hazard = self.watched.and_then(|watched| watched.hazard(py));
         let returned = output.filter(|_| self.is_the_model).and_then(|output| storages_in(output).ok());
         let now = context();
-        let tell = |count: &Count| {
-            count.record_module(ModuleEvent::Ended(hazard), now);
-            returned.iter().for_each(|storages| count.record_module(ModuleEvent::ModelReturned(storages.clone()), now));
-        };
-        self.trackers.iter().for_each(|tracker| _ = tracker.handle.with(tell));
+        for Tracker { handle, .. } in self.trackers.iter().map(|tracker| &**tracker) {
+            let returned = returned.as_ref().map(|addresses| ModuleEvent::ModelReturned(handle.storage_ids(addresses)));
+            let events = [ModuleEvent::Ended(hazard)].into_iter().chain(returned);
+            handle.with(|count| events.for_each(|event| count.record_module(event, now)));
+        }
     }
 }
 
@@ -143,10 +143,10 @@ impl Lists {
     }
 }
 
-fn storages_in(output: &Object<'_>) -> PyResult<Box<[usize]>> {
+fn storages_in(output: &Object<'_>) -> PyResult<Vec<usize>> {
     let (py, _isolation) = (output.py(), Isolation::begin());
     let mut walk = Walk::new(py)?;
     walk.tensors = Some(Vec::new());
     walk.add(output);
-    Ok(Lists::get(py)?.storages_of.bind(py).call1((walk.tensors,))?.extract::<Vec<usize>>()?.into())
+    Lists::get(py)?.storages_of.bind(py).call1((walk.tensors,))?.extract()
 }

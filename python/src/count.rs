@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
-use tch_flops_core::{Class, Operator};
+use tch_flops_core::{Class, Operator, StorageNames};
 use tch_flops_observer::{
     CountHandle, Counter, Isolation, RunningCount, TagKind, ThreadTag, context, each_count, operators, with_python_lock,
 };
@@ -110,7 +110,10 @@ impl Count {
     }
 
     fn name_storages(&self, parameters: Vec<usize>, optimizer_state: Vec<usize>) {
-        self.tracker.handle.with(|count| count.name_storages(&parameters, &optimizer_state));
+        let handle = &self.tracker.handle;
+        let parameters = (!parameters.is_empty()).then(|| handle.storage_ids(&parameters));
+        let names = StorageNames { parameters, optimizer_state: handle.storage_ids(&optimizer_state) };
+        handle.with(|count| count.name_storages(names));
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<Report> {

@@ -20,8 +20,36 @@ impl NodeId {
     }
 }
 
+/// Moves the numbers of one thread's nodes, so that the number `from` becomes `to`.
+#[derive(Clone, Copy)]
+pub(crate) struct Renumbering {
+    pub thread: u64,
+    pub from: u64,
+    pub to: u64,
+}
+
+impl Renumbering {
+    pub fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from, ..self }
+    }
+
+    #[inline]
+    pub fn apply(self, node: &mut NodeId) {
+        if !node.accumulates_a_gradient() {
+            self.apply_to_number(node.thread, &mut node.number);
+        }
+    }
+
+    #[inline]
+    pub fn apply_to_number(self, thread: u64, number: &mut u64) {
+        if thread == self.thread {
+            *number = number.wrapping_sub(self.from).wrapping_add(self.to);
+        }
+    }
+}
+
 /// What a thread is doing at one moment.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Context {
     /// The id that the thread's next node will get.
     pub next_node: NodeId,

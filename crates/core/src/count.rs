@@ -17,7 +17,7 @@ use crate::event::{CallDetails, Event, PackedPrice, PlainEvent, Price, PricedCal
 use crate::formula::Cost;
 use crate::lazy_state::{LazyState, Outcome};
 use crate::masks::MaskReading;
-use crate::measure::{AnyOperator, BufferedCall, MeasuredCall, ModuleEvent, StorageChange};
+use crate::measure::{BufferedCall, MeasuredCall, ModuleEvent, StorageChange, StorageNames};
 use crate::observed::{ObservedCall, Operator, UsedWeights};
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
 use crate::pricing::{compute_dtype, in_phase, user_cost};
@@ -135,41 +135,35 @@ impl Count {
     pub fn record_measured(&self, call: &MeasuredCall<'_>) {
         let event = || {
             let mut buffered = BufferedCall::new(call);
-            if self.follows_memory_through(call.operator) {
+            if self.settings.memory && !call.operator.only_views() {
                 buffered.add_storages(call.tensors, self.names.as_deref());
             }
-            Event::Measured(buffered)
+            Event::Plain(PlainEvent::Measured(buffered))
         };
         self.buffers.push(event, || self.merge());
-    }
-
-    /// Whether the count needs to hear of the storages of an operator's calls.
-    #[inline]
-    pub fn follows_memory_through(&self, operator: &AnyOperator) -> bool {
-        self.settings.memory && !operator.only_views()
     }
 
     /// Takes note of storages that were freed or resized after the last call that was recorded.
     #[inline]
     pub fn record_storage_changes(&self, changes: &[StorageChange]) {
-        changes.iter().for_each(|&change| self.buffers.push(|| Event::StorageChanged(change), || self.merge()));
+        changes.iter().for_each(|&change| self.push(PlainEvent::StorageChanged(change)));
     }
 
     /// Tells a count that measures memory of a module that a plan could checkpoint. Only forward matters.
     pub fn record_module(&self, event: ModuleEvent, context: Context) {
         if self.settings.memory && context.running_node.is_none() {
-            self.push(Event::Module { event, thread: context.next_node.thread });
+            self.push(PlainEvent::Module { event, thread: context.next_node.thread });
         }
     }
 
     /// Says what storages are for, for a front end that knows. Call it just before the end.
-    pub fn name_storages(&self, parameters: &[usize], optimizer_state: &[usize]) {
-        self.state().measurer.iter_mut().for_each(|measurer| measurer.name_storages(parameters, optimizer_state));
+    pub fn name_storages(&self, names: StorageNames) {
+        self.push(PlainEvent::StoragesNamed(names));
     }
 
     /// Takes time in which the count was paused off its wall time. Call it just before the end.
     pub fn leave_out_time(&self, paused: Duration) {
-        self.state().measurer.iter_mut().for_each(|measurer| measurer.leave_out_time(paused));
+        self.state.lock().leave_out_time(paused);
     }
 
     /// Counts work that went around the dispatcher. Outside forward, only the forward part of `flops` is charged.
@@ -343,6 +337,7 @@ impl Count {
         self.push_call(|| PricedCall { origin, price: PackedPrice::Other(Box::new(price)) }, &context);
     }
 
+    #[inline]
     fn push(&self, event: impl Into<Event>) {
         self.buffers.push(|| event.into(), || self.merge());
     }

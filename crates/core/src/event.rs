@@ -7,8 +7,8 @@ use smol_str::SmolStr;
 use tch_flops_report::{Dtype, Flops, Location, Parameters, Phase, build};
 
 use crate::call::Part;
-use crate::context::NodeId;
-use crate::measure::{BufferedCall, ModuleEvent, StorageChange};
+use crate::context::{NodeId, Renumbering};
+use crate::measure::{BufferedCall, ModuleEvent, StorageChange, StorageNames};
 use crate::observed::Operator;
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
 use crate::weight_names::SignOfUse;
@@ -16,8 +16,6 @@ use crate::weight_names::SignOfUse;
 /// Each `now` is the id that the thread's next autograd node would have got.
 pub(crate) enum Event {
     Plain(PlainEvent),
-    Measured(BufferedCall),
-    StorageChanged(StorageChange),
     FirstRunBegan {
         log: Arc<ReplayLog>,
         now: NodeId,
@@ -42,16 +40,19 @@ pub(crate) enum Event {
         node: NodeId,
         lifetime: Arc<dyn NodeLifetime>,
     },
-    Module {
-        event: ModuleEvent,
-        thread: u64,
-    },
 }
 
 /// An event that holds all that it means, so that a later count can repeat it.
 #[derive(Clone, PartialEq)]
 pub(crate) enum PlainEvent {
     Call(PricedCall),
+    Measured(BufferedCall),
+    StorageChanged(StorageChange),
+    StoragesNamed(StorageNames),
+    Module {
+        event: ModuleEvent,
+        thread: u64,
+    },
     ScopeOpened {
         name: SmolStr,
         at: Location,
@@ -81,25 +82,28 @@ impl From<PlainEvent> for Event {
 }
 
 impl PlainEvent {
-    /// Moves the numbers of one thread's nodes, so that the number `from` becomes `to`.
     #[inline]
-    pub fn renumber(&mut self, thread: u64, from: u64, to: u64) {
-        let moved = |number: u64| number.wrapping_sub(from).wrapping_add(to);
-        let renumber = |node: &mut NodeId| {
-            if node.thread == thread && !node.accumulates_a_gradient() {
-                node.number = moved(node.number);
-            }
-        };
+    pub fn renumber(&mut self, renumbering: Renumbering) {
         match self {
             Self::Call(PricedCall { origin, .. }) => {
-                origin.running_node.iter_mut().for_each(renumber);
-                if let Some(nodes) = origin.nodes.as_mut().filter(|_| origin.thread == thread) {
-                    *nodes = moved(nodes.start)..moved(nodes.end);
-                }
+                origin.running_node.iter_mut().for_each(|node| renumbering.apply(node));
+                let numbers = origin.nodes.iter_mut().flat_map(|nodes| [&mut nodes.start, &mut nodes.end]);
+                numbers.for_each(|number| renumbering.apply_to_number(origin.thread, number));
             }
-            Self::ScopeOpened { now, .. } | Self::ScopeClosed { now, .. } => renumber(now),
-            Self::UsedAsEmbedding { .. } | Self::WeightsUsed(_) | Self::ModuleParameters { .. } => {}
+            Self::Measured(call) => call.renumber(renumbering),
+            Self::ScopeOpened { now, .. } | Self::ScopeClosed { now, .. } => renumbering.apply(now),
+            Self::StorageChanged(_)
+            | Self::StoragesNamed(_)
+            | Self::Module { .. }
+            | Self::UsedAsEmbedding { .. }
+            | Self::WeightsUsed(_)
+            | Self::ModuleParameters { .. } => {}
         }
+    }
+
+    #[inline]
+    pub fn measured_call(&self) -> Option<&BufferedCall> {
+        if let Self::Measured(call) = self { Some(call) } else { None }
     }
 }
 

@@ -1,19 +1,21 @@
 //! What a thread's last count was told, and the report that came of it.
 //!
 //! A report depends on nothing else. So a count that is told the same, as most steps of a training loop are, need not
-//! place and sum it again.
+//! place and sum it again. Only its times are new.
 
 use std::cell::Cell;
 use std::sync::Weak;
+use std::time::Duration;
 
 use tch_flops_report::{Causal, Location, Parameters, Report};
 
-use crate::context::NodeId;
+use crate::context::{NodeId, Renumbering};
 use crate::event::PlainEvent;
+use crate::measure::{BufferedCall, Retiming};
 use crate::weight_names::WeightNames;
 
-/// This bounds the memory that a thread keeps, to about 1 MB. A step with more events is seldom a quick one.
-const MOST_EVENTS: usize = 4096;
+/// This bounds the memory that a thread keeps, to under 2 MB. A step with more events is seldom a quick one.
+const MOST_EVENTS: usize = 8192;
 /// Steps differ in the numbers of their nodes, so each is kept as if its first had this one. No thread gets this far.
 const FIRST_NODE: u64 = 1 << 62;
 
@@ -26,16 +28,23 @@ pub(crate) struct Start {
     /// It keeps the address from going to other names.
     pub names: Option<Weak<WeightNames>>,
     pub causal: Causal,
+    pub has_time: bool,
+    pub has_memory: bool,
     pub at: Location,
     pub first_node: NodeId,
 }
 
 impl Start {
     fn is_like(&self, other: &Self) -> bool {
-        let compared = |Self { names, causal, at, first_node }: &Self| {
-            (names.as_ref().map(Weak::as_ptr), *causal, *at, first_node.thread)
+        let compared = |Self { names, causal, has_time, has_memory, at, first_node }: &Self| {
+            (names.as_ref().map(Weak::as_ptr), *causal, *has_time, *has_memory, *at, first_node.thread)
         };
         compared(self) == compared(other)
+    }
+
+    /// From the count's own numbers to those that its events are kept with.
+    fn renumbering(&self) -> Renumbering {
+        Renumbering { thread: self.first_node.thread, from: self.first_node.number, to: FIRST_NODE }
     }
 }
 
@@ -44,6 +53,8 @@ struct End {
     parameters: Vec<Parameters>,
     is_dry_run: bool,
     report: Report,
+    /// `None` if the report has no time.
+    retiming: Option<Retiming>,
 }
 
 /// Once the running count differs from the last one, it writes its own events in place of the rest.
@@ -71,47 +82,69 @@ impl LastCount {
         }
     }
 
-    /// Whether the event is the last count's next one. If so, it must not be read again.
+    /// Whether the event is the last count's next one, but for its time. If so, it must not be read again.
     #[inline]
     pub fn repeat(&mut self, event: &mut PlainEvent) -> bool {
-        let NodeId { thread, number } = self.start.first_node;
-        event.renumber(thread, number, FIRST_NODE);
-        if self.events.get(self.repeated) == Some(event) {
+        let Some(next) = self.events.get_mut(self.repeated) else { return false };
+        event.renumber(self.start.renumbering());
+        if let (PlainEvent::Measured(earlier), Some(call)) = (&mut *next, event.measured_call()) {
+            earlier.take_time_of(call);
+        }
+        if next == event {
             self.repeated += 1;
             return true;
         }
-        event.renumber(thread, FIRST_NODE, number);
+        event.renumber(self.start.renumbering().reversed());
         false
     }
 
     /// Forgets what the running count has not repeated, and gives the events that it has.
     pub fn stop_repeating(&mut self) -> impl Iterator<Item = PlainEvent> {
-        let NodeId { thread, number } = self.start.first_node;
+        let renumbering = self.start.renumbering().reversed();
         self.events.truncate(self.repeated);
         self.end = None;
         self.events.iter().cloned().map(move |mut event| {
-            event.renumber(thread, FIRST_NODE, number);
+            event.renumber(renumbering);
             event
         })
     }
 
-    /// Adds an event of a count that has stopped repeating. False if there is no room for it.
+    /// Adds an event of a count that has stopped repeating. False if no later count can repeat that one now.
     #[inline]
     pub fn add(&mut self, event: &PlainEvent) -> bool {
-        let NodeId { thread, number } = self.start.first_node;
-        self.events.push_mut(event.clone()).renumber(thread, number, FIRST_NODE);
-        self.events.len() <= MOST_EVENTS
+        if self.events.len() == MOST_EVENTS || event.measured_call().is_some_and(BufferedCall::is_timed_by_a_device) {
+            return false;
+        }
+        self.events.push_mut(event.clone()).renumber(self.start.renumbering());
+        true
     }
 
-    /// The last count's report, if the running one has repeated all of it and ends alike.
-    pub fn repeated_report(&self, parameters: &[Parameters], is_dry_run: bool) -> Option<Report> {
-        let end = self.end.as_ref().filter(|_| self.repeated == self.events.len())?;
-        (end.parameters == parameters && end.is_dry_run == is_dry_run).then(|| end.report.clone())
+    /// The last count's report with the new times, if the running count has repeated all of it and ends alike.
+    pub fn repeated_report(
+        &mut self,
+        parameters: &[Parameters],
+        is_dry_run: bool,
+        wall_time: impl FnOnce() -> Duration,
+    ) -> Option<Report> {
+        let is_alike = |end: &&mut End| end.parameters == parameters && end.is_dry_run == is_dry_run;
+        let end = self.end.as_mut().filter(|_| self.repeated == self.events.len()).filter(is_alike)?;
+        Some(match &mut end.retiming {
+            Some(retiming) => {
+                retiming.apply(&end.report, self.events.iter().filter_map(PlainEvent::measured_call), wall_time())
+            }
+            None => end.report.clone(),
+        })
     }
 
     /// Gives it the report of a count that has stopped repeating.
-    pub fn set_report(&mut self, parameters: &[Parameters], is_dry_run: bool, report: &Report) {
-        self.end = Some(End { parameters: parameters.to_vec(), is_dry_run, report: report.clone() });
+    pub fn set_report(
+        &mut self,
+        parameters: &[Parameters],
+        is_dry_run: bool,
+        report: &Report,
+        retiming: Option<Retiming>,
+    ) {
+        self.end = Some(End { parameters: parameters.to_vec(), is_dry_run, report: report.clone(), retiming });
     }
 
     /// Leaves it for this thread's next count.

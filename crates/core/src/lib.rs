@@ -67,7 +67,8 @@ pub use count::Count;
 pub use formula::{BoundFormula, Class, Cost, MaskArgument};
 pub use masks::{MaskCount, MaskReading};
 pub use measure::{
-    Access, AnyOperator, DeviceName, DeviceTimer, Duration, MeasuredCall, ModuleEvent, StorageChange, TensorUse,
+    Access, AnyOperator, DeviceName, DeviceTimer, Duration, MeasuredCall, ModuleEvent, StorageChange, StorageId,
+    StorageNames, TensorUse,
 };
 pub use observed::{ObservedCall, Operator, Tf32, UsedWeights};
 pub use panic_message::panic_message;

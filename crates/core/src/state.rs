@@ -86,8 +86,13 @@ impl CountState {
             Event::Plain(PlainEvent::ModuleParameters { path, parameters, set }) => {
                 return self.module_parameters.push((self.placer.row_at(path), *parameters, *set));
             }
-            Event::Measured(call) => return self.record_measured(call),
-            Event::StorageChanged(change) => return self.measurer.iter_mut().for_each(|one| one.add_change(*change)),
+            Event::Plain(PlainEvent::Measured(call)) => return self.record_measured(call),
+            Event::Plain(PlainEvent::StorageChanged(change)) => {
+                return self.measurer.iter_mut().for_each(|measurer| measurer.add_change(*change));
+            }
+            Event::Plain(PlainEvent::StoragesNamed(names)) => {
+                return self.measurer.iter_mut().for_each(|measurer| measurer.name_storages(names));
+            }
             _ => follow(&mut self.placer, event),
         }
         if let Some(measurer) = &mut self.measurer {
@@ -293,7 +298,7 @@ fn follow(placer: &mut Placer, event: &Event) {
         Event::SegmentEnded { now } => placer.end_segment(*now),
         Event::NodeWatched { node, lifetime } => placer.watch_node(*node, lifetime.clone()),
         Event::Plain(PlainEvent::UsedAsEmbedding { weight }) => placer.record_embedding(*weight),
-        Event::Plain(_) | Event::Measured(_) | Event::StorageChanged(_) | Event::Module { .. } => {}
+        Event::Plain(_) => {}
     }
 }
 

@@ -88,6 +88,7 @@ struct TensorUse {
   c10::DeviceIndex device_index;
   Access access;
   bool is_trainable_leaf;  // or a view of one
+  bool is_marked;          // see marks.h
 };
 static_assert(sizeof(TensorUse) == 40 && sizeof(c10::DeviceIndex) == 1);
 

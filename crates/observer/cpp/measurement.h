@@ -12,6 +12,7 @@
 #include "arguments.h"
 #include "deliver.h"
 #include "device_timer.h"
+#include "marks.h"
 #include "operator_facts.h"
 
 namespace tch_flops {
@@ -204,7 +205,7 @@ class Measurement {
   }
 
   void add_viewed() {
-    for (const auto& viewed : arguments_) uses_.push_back({&*viewed.tensor, nullptr, 0, 0, viewed.device.type(), viewed.device.index(), viewed.access, false});
+    for (const auto& viewed : arguments_) uses_.push_back({&*viewed.tensor, nullptr, 0, 0, viewed.device.type(), viewed.device.index(), viewed.access, false, is_marked(*viewed.tensor)});
   }
 
   template <class Value>
@@ -229,7 +230,7 @@ class Measurement {
       // A fake tensor's storage does not know the device that it stands for.
       bool is_fake = storage->device_type() == at::kMeta && !uses_.empty();
       auto device = is_fake ? c10::Device(uses_.back().device_type, uses_.back().device_index) : storage->device();
-      uses_.push_back({nullptr, storage, uint64_t(*bytes), 0, device.type(), device.index(), TensorUse::LeftAlive, false});
+      uses_.push_back({nullptr, storage, uint64_t(*bytes), 0, device.type(), device.index(), TensorUse::LeftAlive, false, false});
     }
   }
 
@@ -242,7 +243,7 @@ class Measurement {
     const auto* meta = static_cast<const torch::autograd::AutogradMeta*>(base_of(tensor).unsafeGetTensorImpl()->autograd_meta());
     bool is_trainable_leaf = meta && meta->requires_grad_ && !meta->grad_fn_;
     uint64_t bytes = tensor.is_nested() ? storage->nbytes() : distinct_elements(tensor) * tensor.itemsize();
-    uses_.push_back({&tensor, storage, storage->nbytes(), bytes, device.type(), device.index(), access, is_trainable_leaf});
+    uses_.push_back({&tensor, storage, storage->nbytes(), bytes, device.type(), device.index(), access, is_trainable_leaf, is_marked(tensor)});
   }
 
   // An expanded dimension has one element in memory.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use tch_flops_core::{Count, NameClash, NameSource, Settings, WeightNames};
+use tch_flops_core::{Count, NameClash, NameSource, Settings, StorageId, WeightNames};
 use tch_flops_report::{Error, Location, Report, build};
 
 use crate::operators::{observe_for_user_formulas, operators};
@@ -106,9 +106,7 @@ impl RunningCount {
         if count.settings().time {
             count.leave_out_time(clock.time_paused());
         }
-        if count.settings().memory {
-            count.record_storage_changes(storages.lock().poll());
-        }
+        storages.iter().for_each(|storages| count.record_storage_changes(storages.lock().poll()));
         weights.iter().for_each(|finder| count.record_sign_of_use(finder.finish()));
         let parameters = weights.as_deref().map(WeightFinder::parameters).unwrap_or_default();
         let _isolation = self.observed.isolation_for_user_code();
@@ -142,6 +140,11 @@ impl CountHandle {
     /// Runs `work` unseen by this count, which must see the calling thread. Other counts see it.
     pub fn unseen<T>(&self, work: impl FnOnce() -> T) -> T {
         TagKind::Count.without(self.id, work)
+    }
+
+    /// The count's ids for those of the storages at these addresses that it has met.
+    pub fn storage_ids(&self, addresses: &[usize]) -> Vec<StorageId> {
+        self.observed.upgrade().and_then(|observed| Some(observed.storages.as_ref()?.lock().ids_of(addresses))).unwrap_or_default()
     }
 
     /// Gives `work` the count, unless it has ended.

@@ -136,6 +136,7 @@ pub(crate) struct TensorUse {
     pub device: [i8; 2],
     pub access: Access,
     pub is_trainable_leaf: bool,
+    pub is_marked: bool,
 }
 
 #[repr(C)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use tch_flops_core::{Access, AnyOperator, DeviceName, DeviceTimer, Duration, MeasuredCall, TensorUse};
+use tch_flops_core::{Access, AnyOperator, DeviceName, DeviceTimer, Duration, MeasuredCall, StorageId, TensorUse};
 use tch_flops_report::Phase;
 
 use crate::device_timer::EventPair;
@@ -57,19 +57,26 @@ unsafe fn deliver(raw: &ffi::MeasuredCall, duration: &Duration, observed: &Obser
     let (operator, raw_tensors) = unsafe { (&*raw.operator.cast::<AnyOperator>(), raw.tensors.get()) };
     let context = tch_flops_core::Context::from(raw.context);
     let finder = observed.weights.as_ref().filter(|_| context.phase() != Phase::Backward);
+    // The lock is held to the end, so that the count hears of changes in the order in which they were found.
+    let mut storages = observed.storages.as_ref().filter(|_| !operator.only_views()).map(|storages| storages.lock());
     // Collecting would copy the whole vector.
     let mut tensors = SmallVec::<[_; FEW_TENSORS]>::new();
     for raw in raw_tensors {
         // SAFETY: the caller's contract.
         let argument = unsafe { TensorRef::from_raw(raw.tensor) }.filter(|_| raw.access != Access::Returned);
+        let storage = match &mut storages {
+            // SAFETY: the caller's contract.
+            Some(storages) => unsafe { storages.watch(raw) },
+            None => raw_tensors.iter().take_while(|earlier| earlier.storage != raw.storage).count() as StorageId,
+        };
         tensors.push(TensorUse {
-            storage: raw.storage.addr(),
+            storage,
             storage_bytes: raw.storage_bytes,
             bytes: raw.bytes,
             device: device_name(raw.device),
             access: raw.access,
             is_trainable_leaf: raw.is_trainable_leaf,
-            weight: finder.zip(argument).and_then(|(finder, tensor)| finder.find_quickly(tensor)),
+            weight: finder.zip(argument).and_then(|(finder, tensor)| finder.find_quickly(tensor, raw.is_marked)),
         });
     }
     let call = MeasuredCall {
@@ -80,11 +87,8 @@ unsafe fn deliver(raw: &ffi::MeasuredCall, duration: &Duration, observed: &Obser
         tensors: &tensors,
         is_grad_enabled: raw.is_grad_enabled,
     };
-    // The lock is held to the end, so that the count hears of changes in the order in which they were found.
-    let mut storages = observed.count.follows_memory_through(operator).then(|| observed.storages.lock());
     if let Some(storages) = &mut storages {
-        // SAFETY: the caller's contract.
-        observed.count.record_storage_changes(unsafe { storages.watch(raw_tensors, context.running_node.is_some()) });
+        observed.count.record_storage_changes(storages.changes_before_call(context.running_node.is_some()));
     }
     observed.count.record_measured(&call);
 }

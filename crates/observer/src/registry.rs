@@ -22,8 +22,8 @@ pub(crate) struct ObservedCount {
     pub count: Count,
     /// Boxed, so that this stays small enough for the allocator's quick path.
     pub weights: Option<Box<WeightFinder>>,
-    /// Empty unless the count measures memory.
-    pub storages: Mutex<WatchedStorages>,
+    /// `None` unless the count measures memory.
+    pub storages: Option<Box<Mutex<WatchedStorages>>>,
     pub clock: CountClock,
 }
 
@@ -37,9 +37,9 @@ impl ObservedCount {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            storages: count.settings().memory.then(Box::default),
             count,
             weights: weights.map(Box::new),
-            storages: Mutex::default(),
             clock: CountClock::default(),
         }
     }

@@ -6,7 +6,7 @@
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
-use tch_flops_core::StorageChange;
+use tch_flops_core::{StorageChange, StorageId};
 
 use crate::ffi::{TensorUse, WatchedStorage};
 use crate::functions::cpp;
@@ -20,11 +20,21 @@ const PARTS: u64 = 1024;
 /// As many as a small model has alive at once. Growing to that would be a cost that shows.
 const FEW_STORAGES: usize = 400;
 
+#[derive(Clone, Copy)]
+struct Known {
+    id: StorageId,
+    /// Among those that are watched.
+    position: u32,
+}
+
 #[derive(Default)]
 pub(crate) struct WatchedStorages {
     /// Each holds a weak reference.
     watched: Vec<WatchedStorage>,
-    positions: FxHashMap<usize, usize>,
+    by_address: FxHashMap<usize, Known>,
+    /// Those of storages that are gone. All others are in use, from 0 on.
+    free_ids: Vec<StorageId>,
+    must_poll: bool,
     bytes: u64,
     bytes_since_poll: u64,
     was_in_backward: bool,
@@ -35,28 +45,47 @@ pub(crate) struct WatchedStorages {
 unsafe impl Send for WatchedStorages {}
 
 impl WatchedStorages {
-    /// Watches a call's storages, and gives what has changed if the call makes that matter.
+    /// Watches the storage of one of a call's tensors.
     ///
     /// # Safety
-    /// The storages must be alive.
-    pub unsafe fn watch(&mut self, tensors: &[TensorUse], is_in_backward: bool) -> &[StorageChange] {
+    /// The storage must be alive.
+    #[inline]
+    pub unsafe fn watch(&mut self, &TensorUse { storage, storage_bytes: bytes, .. }: &TensorUse) -> StorageId {
         if self.watched.capacity() == 0 {
-            self.watched.reserve(FEW_STORAGES);
-            self.positions.reserve(FEW_STORAGES);
+            self.reserve();
         }
-        let mut must_poll = std::mem::replace(&mut self.was_in_backward, is_in_backward) != is_in_backward;
-        for &TensorUse { storage, storage_bytes: bytes, .. } in tensors {
-            match self.positions.entry(storage.addr()) {
-                Entry::Occupied(known) => must_poll |= self.watched[*known.get()].bytes != bytes,
-                Entry::Vacant(new) => {
-                    // SAFETY: the caller's contract.
-                    unsafe { (cpp().watch_storage)(storage) };
-                    new.insert(self.watched.len());
-                    self.watched.push(WatchedStorage { storage, bytes });
-                    self.bytes_since_poll = self.bytes_since_poll.saturating_add(bytes.max(1));
-                }
+        match self.by_address.entry(storage.addr()) {
+            Entry::Occupied(known) => {
+                self.must_poll |= self.watched[known.get().position as usize].bytes != bytes;
+                known.get().id
+            }
+            Entry::Vacant(new) => {
+                // SAFETY: the caller's contract.
+                unsafe { (cpp().watch_storage)(storage) };
+                let position = self.watched.len() as u32;
+                self.watched.push(WatchedStorage { storage, bytes });
+                self.bytes_since_poll = self.bytes_since_poll.saturating_add(bytes.max(1));
+                new.insert(Known { id: self.free_ids.pop().unwrap_or(position), position }).id
             }
         }
+    }
+
+    #[cold]
+    fn reserve(&mut self) {
+        self.watched.reserve(FEW_STORAGES);
+        self.by_address.reserve(FEW_STORAGES);
+    }
+
+    /// Those of the storages at these addresses that are watched.
+    pub fn ids_of(&self, addresses: &[usize]) -> Vec<StorageId> {
+        addresses.iter().filter_map(|address| Some(self.by_address.get(address)?.id)).collect()
+    }
+
+    /// What has changed, if the call whose storages have just been watched makes that matter.
+    #[inline]
+    pub fn changes_before_call(&mut self, is_in_backward: bool) -> &[StorageChange] {
+        let has_phase_changed = std::mem::replace(&mut self.was_in_backward, is_in_backward) != is_in_backward;
+        let must_poll = std::mem::take(&mut self.must_poll) || has_phase_changed;
         let unnoticed_bytes = if self.watched.len() <= ALWAYS_POLLED { 0 } else { self.bytes / PARTS };
         if must_poll || self.bytes_since_poll > unnoticed_bytes { self.poll() } else { &[] }
     }
@@ -71,10 +100,8 @@ impl WatchedStorages {
             position += unsafe { (cpp().find_changed_storage)(rest.as_mut_ptr(), rest.len()) };
             let Some(&WatchedStorage { storage, bytes }) = self.watched.get(position) else { break };
             let bytes = (bytes != WatchedStorage::FREED).then_some(bytes);
-            self.changes.push(StorageChange { storage: storage.addr(), bytes });
-            if bytes.is_none() {
-                self.forget(position);
-            }
+            let id = if bytes.is_some() { self.by_address[&storage.addr()].id } else { self.forget(position) };
+            self.changes.push(StorageChange { storage: id, bytes });
         }
         self.bytes_since_poll = 0;
         if self.watched.len() > ALWAYS_POLLED {
@@ -83,14 +110,17 @@ impl WatchedStorages {
         &self.changes
     }
 
-    fn forget(&mut self, position: usize) {
+    fn forget(&mut self, position: usize) -> StorageId {
         let gone = self.watched.swap_remove(position);
-        self.positions.remove(&gone.storage.addr());
-        if let Some(moved) = self.watched.get(position) {
-            self.positions.insert(moved.storage.addr(), position);
+        let id = self.by_address.remove(&gone.storage.addr()).expect("it was watched").id;
+        self.free_ids.push(id);
+        if let Some(moved) = self.watched.get(position).and_then(|moved| self.by_address.get_mut(&moved.storage.addr()))
+        {
+            moved.position = position as u32;
         }
         // SAFETY: this gives up the reference that `watch` took.
-        unsafe { (cpp().unwatch_storage)(gone.storage) }
+        unsafe { (cpp().unwatch_storage)(gone.storage) };
+        id
     }
 }
 

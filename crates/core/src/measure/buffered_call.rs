@@ -2,9 +2,9 @@
 
 use smallvec::SmallVec;
 
-use super::call::{Access, DeviceName, Duration, MeasuredCall, TensorUse};
+use super::call::{Access, DeviceName, Duration, MeasuredCall, StorageId, TensorUse};
 use super::operator::AnyOperator;
-use crate::context::{Context, NodeId};
+use crate::context::{Context, NodeId, Renumbering};
 use crate::weight_names::WeightNames;
 use crate::weight_origin::WeightOrigin;
 
@@ -12,8 +12,9 @@ use crate::weight_origin::WeightOrigin;
 const FEW_TENSORS: usize = 3;
 
 /// What following memory needs of a [`TensorUse`].
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct StorageUse {
-    pub storage: usize,
+    pub storage: StorageId,
     pub storage_bytes: u64,
     pub device: &'static DeviceName,
     pub access: Access,
@@ -22,6 +23,7 @@ pub(super) struct StorageUse {
     pub is_from_a_parameter: bool,
 }
 
+#[derive(Clone, PartialEq)]
 pub(crate) struct BufferedCall {
     pub(super) operator: &'static AnyOperator,
     pub(super) context: Context,
@@ -60,6 +62,25 @@ impl BufferedCall {
             let used = StorageUse { storage, storage_bytes, device, access, is_trainable_leaf, is_from_a_parameter };
             self.storages.push(used);
         }
+    }
+
+    #[inline]
+    pub fn renumber(&mut self, renumbering: Renumbering) {
+        renumbering.apply_to_number(self.context.next_node.thread, &mut self.first_node);
+        renumbering.apply(&mut self.context.next_node);
+        self.context.running_node.iter_mut().for_each(|node| renumbering.apply(node));
+    }
+
+    /// Takes the other's time, if the host has timed both.
+    #[inline]
+    pub fn take_time_of(&mut self, other: &Self) {
+        if let (Duration::OnHost(own), Duration::OnHost(other)) = (&mut self.duration, &other.duration) {
+            *own = *other;
+        }
+    }
+
+    pub fn is_timed_by_a_device(&self) -> bool {
+        matches!(self.duration, Duration::OnDevice(_))
     }
 
     pub(super) fn arguments_and_results(&self) -> (&[StorageUse], &[StorageUse]) {

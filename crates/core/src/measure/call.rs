@@ -36,19 +36,24 @@ impl Access {
 #[derive(Debug)]
 pub struct DeviceName(pub String);
 
-impl DeviceName {
-    /// A front end seldom makes one name twice, so the text is seldom read.
+/// A front end seldom makes one name twice, so the text is seldom read.
+impl PartialEq for DeviceName {
     #[inline]
-    pub(super) fn is(&self, other: &Self) -> bool {
+    fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self, other) || self.0 == other.0
     }
 }
 
+/// The same for all views of one storage. It goes to no other until the count has heard that this one is freed.
+///
+/// Unlike addresses, ids are the same in each step of a loop.
+pub type StorageId = u32;
+
 /// One tensor of a call.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorUse {
-    /// The same for all views of one storage. It goes to no other until the count has heard that this one is freed.
-    pub storage: usize,
+    /// Where the count does not follow memory, it need only tell the call's own storages apart.
+    pub storage: StorageId,
     /// Of the whole storage.
     pub storage_bytes: u64,
     /// Of the tensor's own elements.
@@ -64,12 +69,21 @@ pub struct TensorUse {
 }
 
 /// A storage that has been freed or resized.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StorageChange {
-    /// As [`TensorUse::storage`].
-    pub storage: usize,
+    /// Which.
+    pub storage: StorageId,
     /// `None` if it has been freed.
     pub bytes: Option<u64>,
+}
+
+/// What storages are for, as a front end knows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StorageNames {
+    /// If it knows the model's parameters, no other storage is taken for one.
+    pub parameters: Option<Vec<StorageId>>,
+    /// Of every optimiser that it knows.
+    pub optimizer_state: Vec<StorageId>,
 }
 
 /// Times one call on a device that runs behind the host.
@@ -93,6 +107,25 @@ pub enum Duration {
     OnDevice(Arc<dyn DeviceTimer>),
     /// Its tensors have no data, so its time means nothing.
     OnShapesAlone,
+}
+
+impl Duration {
+    /// In nanoseconds, and 0 for a call that the host did not time.
+    #[inline]
+    pub(super) fn on_host(&self) -> u64 {
+        if let Self::OnHost(nanoseconds) = *self { nanoseconds } else { 0 }
+    }
+}
+
+/// A time on a device is not known yet, so it equals no other.
+impl PartialEq for Duration {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::OnHost(own), Self::OnHost(other)) => own == other,
+            (own, other) => matches!((own, other), (Self::OnShapesAlone, Self::OnShapesAlone)),
+        }
+    }
 }
 
 /// A call of any operator.

@@ -4,16 +4,17 @@
 //! on and before, so it never moves the peak. That is why levels are kept relative to the start.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use tch_flops_report::{DeviceMemory, MemorySplit, Phase, build};
 
 use super::buffered_call::{BufferedCall, StorageUse};
-use super::call::{DeviceName, StorageChange};
+use super::call::{DeviceName, StorageChange, StorageId, StorageNames};
 use super::memory_timeline::MemoryTimeline;
 use super::operator::{AnyOperator, Traffic};
 use super::storage::{Origin, Role, Storage};
-use super::trace::StepLog;
+use super::trace::{FinishedLog, StepLog};
 use crate::context::NodeId;
 use crate::place::{Destination, Placer};
 use crate::tree::RowId;
@@ -43,7 +44,7 @@ pub(super) struct Ledger {
     /// Those that have been found since the last call.
     pub changes: Vec<StorageChange>,
     has_every_parameter_been_named: bool,
-    storages: FxHashMap<usize, Storage>,
+    storages: FxHashMap<StorageId, Storage>,
     devices: Vec<Device>,
     /// Of each of those.
     device_names: Vec<&'static DeviceName>,
@@ -54,6 +55,14 @@ pub(super) struct Ledger {
     cut_off_call: Option<(NodeId, Destination)>,
     /// By row index, with the children's: the most at the start of any backward.
     activations: Option<Vec<u64>>,
+}
+
+pub(super) struct FinishedLedger {
+    pub devices: Vec<DeviceMemory>,
+    /// By row index. With no backward, they are what is alive at the end.
+    pub activations: Vec<u64>,
+    /// What the fullest device's trace is made from, unless the step was too long to log.
+    pub log: Option<Arc<FinishedLog>>,
 }
 
 fn signed(bytes: u64) -> i64 {
@@ -191,7 +200,7 @@ impl Ledger {
     }
 
     fn device_position(&mut self, name: &'static DeviceName) -> usize {
-        self.device_names.iter().position(|known| known.is(name)).unwrap_or_else(|| {
+        self.device_names.iter().position(|&known| known == name).unwrap_or_else(|| {
             self.device_names.push(name);
             self.devices.push(Device::default());
             self.devices.len() - 1
@@ -259,19 +268,18 @@ impl Ledger {
         }
     }
 
-    /// If there are `parameters`, no other storage is taken for one.
-    pub fn name_storages(&mut self, parameters: &[usize], optimizer_state: &[usize]) {
-        self.has_every_parameter_been_named |= !parameters.is_empty();
-        for address in parameters {
-            self.storages.entry(*address).and_modify(|storage| storage.is_parameter = true);
+    pub fn name_storages(&mut self, StorageNames { parameters, optimizer_state }: &StorageNames) {
+        self.has_every_parameter_been_named |= parameters.is_some();
+        for &id in parameters.iter().flatten() {
+            self.storages.entry(id).and_modify(|storage| storage.is_parameter = true);
         }
-        for address in optimizer_state {
-            self.storages.entry(*address).and_modify(|storage| storage.is_optimizer_state = true);
+        for &id in optimizer_state {
+            self.storages.entry(id).and_modify(|storage| storage.is_optimizer_state = true);
         }
     }
 
-    /// Each device's memory, and each row's activations. With no backward, those are what is alive at the end.
-    pub fn finish(mut self, placer: &mut Placer, nanoseconds: Option<u64>) -> (Vec<DeviceMemory>, Vec<u64>) {
+    /// `nanoseconds` is the time in all operators, if that was measured.
+    pub fn finish(mut self, placer: &mut Placer, nanoseconds: Option<u64>) -> FinishedLedger {
         self.apply_changes();
         if self.activations.is_none() {
             self.sum_activations(placer);
@@ -286,8 +294,8 @@ impl Ledger {
                     .add_to(&mut device.gone_since_peak, storage.bytes);
             }
         }
-        for (&address, storage) in self.storages.iter().filter(|(_, storage)| !storage.is_untouched) {
-            self.log.add_survivor(address, storage, storage.role(false, self.has_every_parameter_been_named));
+        for (&id, storage) in self.storages.iter().filter(|(_, storage)| !storage.is_untouched) {
+            self.log.add_survivor(id, storage, storage.role(false, self.has_every_parameter_been_named));
         }
         let bytes_at_start: Vec<_> = self.devices.iter().map(|device| device.bytes_at_start).collect();
         let device_memory = |(device, name): (Device, &DeviceName)| {
@@ -298,12 +306,14 @@ impl Ledger {
             build::device_memory(name.0.clone(), device.growth.unsigned_abs(), device.gone_since_peak, place, timeline)
         };
         let mut devices: Vec<_> = self.devices.into_iter().zip(self.device_names).map(device_memory).collect();
+        let mut log = None;
         if let Some(fullest) =
             (0..devices.len()).max_by_key(|&at| (devices[at].peak_bytes, Reverse(&devices[at].device)))
         {
-            let trace = self.log.finish(fullest, bytes_at_start[fullest], nanoseconds, placer);
+            let trace;
+            (trace, log) = self.log.finish(fullest, bytes_at_start[fullest], nanoseconds, placer);
             build::set_trace(&mut devices[fullest], trace);
         }
-        (devices, self.activations.unwrap_or_default())
+        FinishedLedger { devices, activations: self.activations.unwrap_or_default(), log }
     }
 }

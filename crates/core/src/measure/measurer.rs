@@ -1,17 +1,17 @@
 //! Places each measured call, and hands it to the sums of time and to the ledger of memory.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use tch_flops_report::build::{MeasuredFigures, Nanoseconds, OPTIMIZER_ROW};
 use tch_flops_report::{DeviceMemory, Flops, Phase, ProblemKind};
 
 use super::buffered_call::BufferedCall;
-use super::call::{Duration, StorageChange};
+use super::call::{Duration, StorageChange, StorageNames};
 use super::cold_step::ColdStep;
 use super::ledger::Ledger;
 use super::operator::Traffic;
 use super::operator_sums::{Calls, OperatorSums, RunningTimer};
+use super::retiming::Retiming;
 use crate::call::Part;
 use crate::context::NodeId;
 use crate::event::{Event, PlainEvent};
@@ -38,6 +38,8 @@ pub(crate) struct Measured {
     pub problem: Option<(ProblemKind, &'static str)>,
     /// What a device said when it could not give a time.
     pub failure: Option<String>,
+    /// `None` if there is no time, or no later count can repeat this one.
+    pub retiming: Option<Retiming>,
 }
 
 pub(crate) struct Measurer {
@@ -50,8 +52,9 @@ pub(crate) struct Measurer {
     /// By row index.
     has_run: Vec<bool>,
     sums: OperatorSums,
-    /// `None` unless time is wanted.
-    started: Option<Instant>,
+    has_time: bool,
+    /// Of every call so far. `None` unless a later count could repeat this one with other times.
+    destinations: Option<Vec<Destination>>,
     /// The calls on shapes alone, less the others. A real step may have a few, as when a library works out a shape.
     lead_of_shapes_alone: i64,
     cold_step: ColdStep,
@@ -68,7 +71,8 @@ impl Measurer {
             last_backward: Vec::new(),
             has_run: Vec::new(),
             sums: OperatorSums::new(),
-            started: settings.time.then(Instant::now),
+            has_time: settings.time,
+            destinations: settings.time.then(Vec::new),
             lead_of_shapes_alone: 0,
             cold_step: ColdStep::new(start),
             ledger: settings.memory.then(|| Ledger::new(has_names, start)),
@@ -83,12 +87,13 @@ impl Measurer {
             return None;
         }
         let (destination, phase) = (self.place(call), call.context.phase());
-        let nanoseconds = if let Duration::OnHost(on_host) = duration { *on_host } else { 0 };
+        let nanoseconds = duration.on_host();
+        self.destinations.iter_mut().for_each(|destinations| destinations.push(destination.clone()));
         let logged = self.ledger.as_mut().and_then(|ledger| {
             ledger.record(call, &destination, &mut self.placer);
             ledger.log_call(call, &destination, nanoseconds)
         });
-        if let (Duration::OnDevice(timer), Some(_)) = (duration, self.started) {
+        if let (Duration::OnDevice(timer), true) = (duration, self.has_time) {
             let (timer, destination) = (timer.clone(), destination.clone());
             self.sums.add_later(RunningTimer { timer, destination, operator, phase, logged }, &mut self.placer);
         }
@@ -138,8 +143,9 @@ impl Measurer {
             .then(|| self.placer.rows().path(placed.row).clone())
     }
 
-    pub fn leave_out_time(&mut self, paused: std::time::Duration) {
-        self.started = self.started.map(|started| started + paused);
+    /// No later count will repeat this one, so its memory need not grow with its calls.
+    pub fn give_up_retiming(&mut self) {
+        self.destinations = None;
     }
 
     /// Logs what a plan needs of an event that is no measured call. `total` is the count's, with the event in it.
@@ -147,7 +153,9 @@ impl Measurer {
     pub fn log(&mut self, event: &Event, total: Flops) {
         match (&mut self.ledger, event) {
             (Some(ledger), Event::Plain(PlainEvent::Call(_))) => ledger.log.set_flops(total),
-            (Some(ledger), Event::Module { event, thread }) => ledger.log.add_module_event(event.clone(), *thread),
+            (Some(ledger), Event::Plain(PlainEvent::Module { event, thread })) => {
+                ledger.log.add_module_event(event.clone(), *thread)
+            }
             _ => {}
         }
     }
@@ -158,18 +166,18 @@ impl Measurer {
         self.ledger.iter_mut().for_each(|ledger| ledger.changes.push(change));
     }
 
-    pub fn name_storages(&mut self, parameters: &[usize], optimizer_state: &[usize]) {
-        self.ledger.iter_mut().for_each(|ledger| ledger.name_storages(parameters, optimizer_state));
+    pub fn name_storages(&mut self, names: &StorageNames) {
+        self.ledger.iter_mut().for_each(|ledger| ledger.name_storages(names));
     }
 
-    /// This waits for the devices.
-    pub fn finish(mut self) -> Measured {
+    /// This waits for the devices, and then asks for the `wall_time`.
+    pub fn finish(mut self, wall_time: impl FnOnce() -> std::time::Duration) -> Measured {
         self.placer.decide_all();
         self.sums.wait_for_devices(&mut self.placer);
         let is_on_shapes_alone = self.lead_of_shapes_alone > 0;
-        let wall = self.started.filter(|_| !is_on_shapes_alone).map(|started| started.elapsed());
+        let wall = (self.has_time && !is_on_shapes_alone).then(wall_time);
         let problem = match wall {
-            None => self.started.map(|_| (ProblemKind::NoTime, NO_TIME)),
+            None => self.has_time.then_some((ProblemKind::NoTime, NO_TIME)),
             Some(_) => self.cold_step.is_cold().then_some((ProblemKind::ColdStep, COLD_STEP)),
         };
         let failure = self.sums.failure.take();
@@ -178,7 +186,13 @@ impl Measurer {
         }
         let operators = self.sums.into_rows(&mut self.placer);
         let in_operators = wall.map(|_| operators.iter().flatten().map(|operator| operator.time.total()).sum());
-        let (memory, activations) = self.ledger.map(|ledger| ledger.finish(&mut self.placer, in_operators)).unzip();
+        let ledger = self.ledger.map(|ledger| ledger.finish(&mut self.placer, in_operators));
+        let retiming = self.destinations.filter(|_| wall.is_some()).map(|destinations| {
+            let rows = destinations.iter().map(|destination| self.placer.row_so_far(destination).index()).collect();
+            let paths = self.placer.rows().ids().map(|row| self.placer.rows().path(row).clone()).collect();
+            Retiming::new(paths, rows, ledger.as_ref().and_then(|ledger| ledger.log.clone()))
+        });
+        let (memory, activations) = ledger.map(|ledger| (ledger.devices, ledger.activations)).unzip();
         let figures = |index: usize, operators| MeasuredFigures {
             has_time: wall.is_some(),
             activation_bytes: activations.as_ref().map(|bytes| bytes.get(index).copied().unwrap_or(0)),
@@ -196,6 +210,7 @@ impl Measurer {
             memory,
             problem,
             failure,
+            retiming,
         }
     }
 }

@@ -15,11 +15,15 @@ mod storage;
 mod trace;
 
 mod ledger;
+mod retiming;
 
 mod measurer;
 
 pub(crate) use buffered_call::BufferedCall;
-pub use call::{Access, DeviceName, DeviceTimer, Duration, MeasuredCall, StorageChange, TensorUse};
+pub use call::{
+    Access, DeviceName, DeviceTimer, Duration, MeasuredCall, StorageChange, StorageId, StorageNames, TensorUse,
+};
 pub(crate) use measurer::{Measured, Measurer};
 pub use operator::AnyOperator;
+pub(crate) use retiming::Retiming;
 pub use trace::ModuleEvent;

@@ -80,8 +80,8 @@ impl WeightFinder {
     /// As [`find`](Self::find), for callers that ask of every operator's arguments. It passes over a weight that was
     /// computed before the count, until a product has used it.
     #[inline]
-    pub fn find_quickly(&self, tensor: TensorRef<'_>) -> Option<WeightOrigin> {
-        let may_be_one = tensor.is_marked() || self.looks_for_older_views || self.index.has_lookalikes();
+    pub fn find_quickly(&self, tensor: TensorRef<'_>, is_marked: bool) -> Option<WeightOrigin> {
+        let may_be_one = is_marked || self.looks_for_older_views || self.index.has_lookalikes();
         if may_be_one { self.find(tensor) } else { self.index.at_address(tensor.address()).map(WeightOrigin::itself) }
     }
 

@@ -1,6 +1,8 @@
 //! Turns a step's log into one device's trace.
 
-use tch_flops_report::build::trace::{Obstacle, Trace, TracedOperator, TracedStorage};
+use std::sync::Arc;
+
+use tch_flops_report::build::trace::{LazyTrace, Obstacle, Trace, TracedOperator, TracedStorage};
 
 use super::entries::{Lifetime, Operator, UsedStorage};
 use super::logged::Logged;
@@ -18,8 +20,6 @@ pub(super) struct Totals {
     pub device: usize,
     pub bytes_at_start: u64,
     pub flops: u128,
-    /// In all operators, if time was measured.
-    pub nanoseconds: Option<u64>,
     pub updates_weights: bool,
 }
 
@@ -30,14 +30,34 @@ pub(super) struct Rows {
     pub tree: Tree,
 }
 
-pub(super) fn trace_of(log: Logged, totals: &Totals, rows: Option<&Rows>) -> Trace {
-    let replay = Replay::of(log, totals.start, totals.device);
+/// All that a trace is made from, but for the times.
+pub(in crate::measure) struct FinishedLog {
+    pub(super) logged: Logged,
+    pub(super) totals: Totals,
+    pub(super) rows: Option<Rows>,
+}
+
+impl FinishedLog {
+    pub fn calls(&self) -> usize {
+        self.logged.calls.len()
+    }
+
+    /// `times` has the nanoseconds of each logged call, and `total` those of all operators if time was measured.
+    pub fn trace(self: &Arc<Self>, times: Vec<u64>, total: Option<u64>) -> LazyTrace {
+        let log = self.clone();
+        LazyTrace::new(move || trace_of(&log, &times, total))
+    }
+}
+
+fn trace_of(log: &FinishedLog, times: &[u64], step_nanoseconds: Option<u64>) -> Trace {
+    let (totals, rows) = (&log.totals, log.rows.as_ref());
+    let replay = Replay::of(&log.logged, times, totals.start, totals.device);
     let mut levels: Vec<_> =
         replay.levels.iter().map(|&level| totals.bytes_at_start.saturating_add_signed(level)).collect();
     let trace = Trace {
         obstacle: replay.obstacle.or(replay.backwards.is_empty().then_some(Obstacle::NoBackward)),
         step_flops: totals.flops,
-        step_nanoseconds: totals.nanoseconds,
+        step_nanoseconds,
         optimizer_bytes: total_bytes(&replay.optimizer_state),
         is_first_step: replay.raise_to_a_later_step(&mut levels),
         updates_weights: totals.updates_weights,
@@ -54,7 +74,7 @@ pub(super) fn trace_of(log: Logged, totals: &Totals, rows: Option<&Rows>) -> Tra
     let lifetime = |one: &Lifetime| (one.bytes, one.first_tick.unwrap_or(0), one.end_tick.unwrap_or(levels.len()));
     let mut gradients: Vec<_> = gradients.iter().map(lifetime).collect();
     gradients.sort_unstable();
-    let (mut products, has_time) = (Vec::new(), totals.nanoseconds.is_some());
+    let (mut products, has_time) = (Vec::new(), step_nanoseconds.is_some());
     let operators = operators.into_iter().map(|one| finished_operator(one, &mut products, has_time)).collect();
     let storages = storages.into_iter().filter_map(|storage| finished_storage(storage, totals.device)).collect();
     Trace { levels, backwards, products, operators, storages, gradients, modules, ..trace }

@@ -1,13 +1,15 @@
 //! Logs a step's calls while it runs. A count pays for this at every operator, so it does nothing but append.
 
+use std::sync::Arc;
+
 use tch_flops_report::build::trace::{LazyTrace, Obstacle, Trace};
 use tch_flops_report::{Flops, Phase};
 
-use super::finish::{Rows, Totals, trace_of};
+use super::finish::{FinishedLog, Rows, Totals};
 use super::logged::{Cause, Logged, LoggedCall, LoggedTensor, ModuleEvent, Note, StorageEnd};
 use crate::context::NodeId;
 use crate::measure::buffered_call::{BufferedCall, StorageUse};
-use crate::measure::call::{Access, DeviceName};
+use crate::measure::call::{Access, DeviceName, StorageId};
 use crate::measure::operator::Traffic;
 use crate::measure::storage::{Role, Storage};
 use crate::place::{Destination, Placer};
@@ -30,6 +32,8 @@ const TENSORS_OF_A_CALL: usize = 3;
 pub(in crate::measure) struct StepLog {
     /// `None` once it has been given up.
     logged: Option<Logged>,
+    /// The nanoseconds of each logged call.
+    times: Vec<u64>,
     /// Of the calls outside backward.
     destinations: Vec<Destination>,
     /// The thread that started the count, and the first node that it made in the count.
@@ -43,6 +47,12 @@ pub(in crate::measure) struct StepLog {
     /// How often weights have been written after a backward.
     updates: usize,
     awaits_update: bool,
+}
+
+/// Whether a log has an entry for the call.
+#[inline]
+pub(in crate::measure) fn is_logged(call: &BufferedCall) -> bool {
+    call.operator.traffic != Traffic::View
 }
 
 impl StepLog {
@@ -68,12 +78,12 @@ impl StepLog {
         devices: &[&DeviceName],
         levels: impl Iterator<Item = i64>,
     ) -> Option<usize> {
-        if call.operator.traffic == Traffic::View || self.logged.is_none() {
+        if !is_logged(call) || self.logged.is_none() {
             return None;
         }
         self.follow_the_loop(call);
         let logged = self.logged.as_mut()?;
-        let device_of = |tensor: &StorageUse| devices.iter().position(|name| name.is(tensor.device)).unwrap_or(0) as u8;
+        let device_of = |tensor: &StorageUse| devices.iter().position(|&name| name == tensor.device).unwrap_or(0) as u8;
         logged.tensors.extend(call.storages.iter().map(|tensor| LoggedTensor {
             storage: tensor.storage,
             storage_bytes: tensor.storage_bytes,
@@ -85,7 +95,6 @@ impl StepLog {
             operator: call.operator,
             next_node: call.context.next_node,
             running_node: call.context.running_node,
-            nanoseconds,
             bytes_moved: call.bytes_moved,
             tensors: call.storages.len() as u32,
             devices: devices.len() as u8,
@@ -94,6 +103,7 @@ impl StepLog {
             is_grad_enabled: call.is_grad_enabled,
         });
         logged.levels.extend(levels);
+        self.times.push(nanoseconds);
         if !self.is_in_backward {
             self.destinations.push(destination.clone());
         }
@@ -119,7 +129,7 @@ impl StepLog {
         let entries = self.logged.as_ref().map_or(0, |logged| logged.calls.len() + logged.notes.len());
         let most_entries = if self.has_graph { MOST_ENTRIES } else { MOST_ENTRIES_WITH_NO_GRAPH };
         if entries > most_entries || self.backwards > MOST_BACKWARDS || self.updates > MOST_STEPS {
-            (self.logged, self.destinations) = (None, Vec::new());
+            (self.logged, self.times, self.destinations) = (None, Vec::new(), Vec::new());
         }
     }
 
@@ -150,30 +160,30 @@ impl StepLog {
 
     /// The storage is about to be freed, or else resized.
     #[inline]
-    pub fn add_change(&mut self, address: usize, storage: &Storage, role: Role, is_freed: bool) {
-        self.add_end(address, storage, role, if is_freed { Cause::Freed } else { Cause::Resized });
+    pub fn add_change(&mut self, id: StorageId, storage: &Storage, role: Role, is_freed: bool) {
+        self.add_end(id, storage, role, if is_freed { Cause::Freed } else { Cause::Resized });
         self.give_up_if_too_long();
     }
 
     /// The storage is alive at the end of the count.
-    pub fn add_survivor(&mut self, address: usize, storage: &Storage, role: Role) {
+    pub fn add_survivor(&mut self, id: StorageId, storage: &Storage, role: Role) {
         if matches!(role, Role::Gradient | Role::OptimizerState) {
-            self.add_end(address, storage, role, Cause::EndOfCount);
+            self.add_end(id, storage, role, Cause::EndOfCount);
         }
     }
 
     #[inline]
-    fn add_end(&mut self, address: usize, storage: &Storage, role: Role, cause: Cause) {
+    fn add_end(&mut self, id: StorageId, storage: &Storage, role: Role, cause: Cause) {
         let (device, bytes) = (storage.device, storage.bytes);
-        self.add_note(Note::Storage(StorageEnd { storage: address, device, bytes, role, cause }));
+        self.add_note(Note::Storage(StorageEnd { storage: id, device, bytes, role, cause }));
     }
 
     /// Gives a call the time that its device took.
     pub fn set_time(&mut self, position: usize, nanoseconds: u64) {
-        self.logged.iter_mut().for_each(|logged| logged.calls[position].nanoseconds = nanoseconds);
+        self.times.get_mut(position).into_iter().for_each(|time| *time = nanoseconds);
     }
 
-    /// The trace of the device at that position in the ledger. Every row must have been decided.
+    /// The trace of the device at that position in the ledger, and what it is made from. Every row must have been decided.
     ///
     /// `nanoseconds` is the time in all operators, if that was measured.
     pub fn finish(
@@ -182,10 +192,10 @@ impl StepLog {
         bytes_at_start: u64,
         nanoseconds: Option<u64>,
         placer: &mut Placer,
-    ) -> LazyTrace {
+    ) -> (LazyTrace, Option<Arc<FinishedLog>>) {
         let Some(logged) = self.logged else {
             let obstacle = if self.backwards == 0 { Obstacle::NoBackward } else { Obstacle::TooLong };
-            return Trace { obstacle: Some(obstacle), ..Trace::default() }.into();
+            return (Trace { obstacle: Some(obstacle), ..Trace::default() }.into(), None);
         };
         let has_unnamed_modules =
             logged.notes.iter().any(|(_, note)| matches!(note, Note::Module(ModuleEvent::Began { name: None, .. })));
@@ -196,7 +206,8 @@ impl StepLog {
         });
         let start = NodeId { thread: self.thread, number: self.first_node };
         let (flops, updates_weights) = (self.flops.model(), self.updates > 0);
-        let totals = Totals { start, device, bytes_at_start, flops, nanoseconds, updates_weights };
-        LazyTrace::new(move || trace_of(logged, &totals, rows.as_ref()))
+        let totals = Totals { start, device, bytes_at_start, flops, updates_weights };
+        let log = Arc::new(FinishedLog { logged, totals, rows });
+        (log.trace(self.times, nanoseconds), Some(log))
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use tch_flops_report::build::trace::{Checkpointer, Hazard};
 
 use crate::context::NodeId;
-use crate::measure::call::Access;
+use crate::measure::call::{Access, StorageId};
 use crate::measure::operator::AnyOperator;
 use crate::measure::storage::Role;
 
 /// What a front end tells a count of a module that a plan could checkpoint, in forward.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum ModuleEvent {
     /// A call has begun.
     Began {
@@ -23,8 +23,8 @@ pub enum ModuleEvent {
     },
     /// The innermost call has ended. It must not run twice if there is a hazard.
     Ended(Option<Hazard>),
-    /// The outermost module has returned the storages with these addresses.
-    ModelReturned(Box<[usize]>),
+    /// The outermost module has returned these storages.
+    ModelReturned(Vec<StorageId>),
 }
 
 /// A call that is no view.
@@ -32,7 +32,6 @@ pub(super) struct LoggedCall {
     pub operator: &'static AnyOperator,
     pub next_node: NodeId,
     pub running_node: Option<NodeId>,
-    pub nanoseconds: u64,
     pub bytes_moved: u64,
     /// How many of the log's tensors, and how many of its levels, are this call's.
     pub tensors: u32,
@@ -44,7 +43,7 @@ pub(super) struct LoggedCall {
 
 #[derive(Clone, Copy)]
 pub(super) struct LoggedTensor {
-    pub storage: usize,
+    pub storage: StorageId,
     pub storage_bytes: u64,
     /// For a result, its device's position in the ledger.
     pub device: u8,
@@ -68,7 +67,7 @@ pub(super) enum Note {
 
 /// The end of a storage at one size.
 pub(super) struct StorageEnd {
-    pub storage: usize,
+    pub storage: StorageId,
     pub device: usize,
     pub bytes: u64,
     pub role: Role,

@@ -19,5 +19,6 @@ mod finish;
 
 mod log;
 
-pub(super) use log::StepLog;
+pub(super) use finish::FinishedLog;
+pub(super) use log::{StepLog, is_logged};
 pub use logged::ModuleEvent;

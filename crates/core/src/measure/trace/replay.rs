@@ -7,7 +7,7 @@ use super::entries::{Lifetime, Operator, UsedStorage};
 use super::logged::{Cause, Logged, LoggedCall, LoggedTensor, ModuleEvent, Note, StorageEnd};
 use super::modules::ModuleCalls;
 use crate::context::NodeId;
-use crate::measure::call::Access;
+use crate::measure::call::{Access, StorageId};
 use crate::measure::storage::Role;
 
 /// What is known of a storage that is alive.
@@ -27,6 +27,7 @@ struct Call<'a> {
     tensors: &'a [LoggedTensor],
     /// That of the device whose trace this is.
     level: i64,
+    nanoseconds: u64,
 }
 
 #[derive(Default)]
@@ -49,8 +50,7 @@ pub(super) struct Replay {
     /// The same for the forward that is running, with its first operator.
     first_node_of_forward: u64,
     first_operator_of_forward: usize,
-    /// By address.
-    live: FxHashMap<usize, LiveStorage>,
+    live: FxHashMap<StorageId, LiveStorage>,
     calls_outside_backward: usize,
     is_in_backward: bool,
     /// The node whose backward ran last, and the operator that made it.
@@ -61,18 +61,19 @@ pub(super) struct Replay {
 }
 
 impl Replay {
-    pub fn of(log: Logged, start: NodeId, device: usize) -> Self {
+    /// `times` has the nanoseconds of each of the log's calls.
+    pub fn of(log: &Logged, times: &[u64], start: NodeId, device: usize) -> Self {
         let NodeId { thread, number: first_node } = start;
         let mut replay = Self { device, thread, first_node, first_node_of_forward: first_node, ..Self::default() };
         let (mut tensors, mut levels) = (&log.tensors[..], &log.levels[..]);
-        let mut notes = log.notes.into_iter().peekable();
-        for (position, logged) in log.calls.iter().enumerate() {
-            while let Some((_, note)) = notes.next_if(|&(calls_before, _)| calls_before <= position) {
+        let mut notes = log.notes.iter().peekable();
+        for (position, (logged, &nanoseconds)) in log.calls.iter().zip(times).enumerate() {
+            while let Some((_, note)) = notes.next_if(|&&(calls_before, _)| calls_before <= position) {
                 replay.take_note(note);
             }
             let tensors = tensors.split_off(..logged.tensors as usize).unwrap_or_default();
             let level = levels.split_off(..usize::from(logged.devices)).and_then(|levels| levels.get(device));
-            replay.take_call(Call { logged, tensors, level: level.copied().unwrap_or(0) });
+            replay.take_call(Call { logged, tensors, level: level.copied().unwrap_or(0), nanoseconds });
         }
         notes.for_each(|(_, note)| replay.take_note(note));
         for position in replay.live.values().filter_map(|storage| storage.position) {
@@ -81,11 +82,11 @@ impl Replay {
         replay
     }
 
-    fn take_note(&mut self, note: Note) {
+    fn take_note(&mut self, note: &Note) {
         match note {
-            Note::Flops(flops) => self.new_flops = self.new_flops.saturating_add(flops),
-            Note::Module(event) => self.take_module_event(event),
-            Note::Storage(end) => self.end_storage(&end),
+            Note::Flops(flops) => self.new_flops = self.new_flops.saturating_add(*flops),
+            Note::Module(event) => self.take_module_event(event.clone()),
+            Note::Storage(end) => self.end_storage(end),
         }
     }
 
@@ -131,11 +132,17 @@ impl Replay {
     }
 
     fn take_forward(&mut self, call: Call<'_>) {
-        let LoggedCall { operator: kind, next_node, nanoseconds, bytes_moved, is_grad_enabled, .. } = *call.logged;
+        let LoggedCall { operator: kind, next_node, bytes_moved, is_grad_enabled, .. } = *call.logged;
         let (position, tick) = (self.operators.len(), self.levels.len());
         let saves = if is_grad_enabled { Saves::Nothing } else { Saves::Unknown };
         self.operators.push(Operator {
-            traced: TracedOperator { tick, saves, nanoseconds, bytes_moved, ..TracedOperator::default() },
+            traced: TracedOperator {
+                tick,
+                saves,
+                nanoseconds: call.nanoseconds,
+                bytes_moved,
+                ..TracedOperator::default()
+            },
             kind,
             call: self.calls_outside_backward,
             next_node: next_node.number,
@@ -258,8 +265,8 @@ impl Replay {
                 self.modules.begin(name, checkpointer, restores_statistics, self.operators.len());
             }
             ModuleEvent::Ended(hazard) => self.modules.end(hazard, self.operators.len()),
-            ModuleEvent::ModelReturned(addresses) => {
-                let positions = addresses.iter().filter_map(|address| self.live.get(address)?.position);
+            ModuleEvent::ModelReturned(storages) => {
+                let positions = storages.iter().filter_map(|storage| self.live.get(storage)?.position);
                 positions.for_each(|position| self.storages[position].traced.outlasts_forward = true);
             }
         }
