@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use smallvec::SmallVec;
 use tch_flops_report::build::Fault;
 use tch_flops_report::{Dtype, Error, Flops, Location, Parameters, Phase, ProblemKind, Report};
 
@@ -146,7 +147,9 @@ impl Count {
     /// Takes note of storages that were freed or resized after the last call that was recorded.
     #[inline]
     pub fn record_storage_changes(&self, changes: &[StorageChange]) {
-        changes.iter().for_each(|&change| self.push(PlainEvent::StorageChanged(change)));
+        if !changes.is_empty() {
+            self.push(PlainEvent::StoragesChanged(SmallVec::from_slice(changes)));
+        }
     }
 
     /// Tells a count that measures memory of a module that a plan could checkpoint. Only forward matters.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use smol_str::SmolStr;
 use tch_flops_report::{Dtype, Flops, Location, Parameters, Phase, build};
 
@@ -12,6 +13,9 @@ use crate::measure::{BufferedCall, ModuleEvent, StorageChange, StorageNames};
 use crate::observed::Operator;
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
 use crate::weight_names::SignOfUse;
+
+/// As many as fit in the room of a measured call.
+const FEW_CHANGES: usize = 6;
 
 /// Each `now` is the id that the thread's next autograd node would have got.
 pub(crate) enum Event {
@@ -47,7 +51,7 @@ pub(crate) enum Event {
 pub(crate) enum PlainEvent {
     Call(PricedCall),
     Measured(BufferedCall),
-    StorageChanged(StorageChange),
+    StoragesChanged(SmallVec<[StorageChange; FEW_CHANGES]>),
     StoragesNamed(StorageNames),
     Module {
         event: ModuleEvent,
@@ -92,7 +96,7 @@ impl PlainEvent {
             }
             Self::Measured(call) => call.renumber(renumbering),
             Self::ScopeOpened { now, .. } | Self::ScopeClosed { now, .. } => renumbering.apply(now),
-            Self::StorageChanged(_)
+            Self::StoragesChanged(_)
             | Self::StoragesNamed(_)
             | Self::Module { .. }
             | Self::UsedAsEmbedding { .. }

@@ -63,6 +63,8 @@ pub(crate) struct LastCount {
     events: Vec<PlainEvent>,
     /// How many of those the running count has repeated.
     repeated: usize,
+    /// The new times of the measured calls among those.
+    times: Vec<u64>,
     end: Option<End>,
 }
 
@@ -76,9 +78,10 @@ impl LastCount {
                     last.end = None;
                 }
                 (last.start, last.repeated) = (start, 0);
+                last.times.clear();
                 last
             }
-            None => Box::new(Self { start, events: Vec::new(), repeated: 0, end: None }),
+            None => Box::new(Self { start, events: Vec::new(), repeated: 0, times: Vec::new(), end: None }),
         }
     }
 
@@ -92,6 +95,7 @@ impl LastCount {
         }
         if next == event {
             self.repeated += 1;
+            self.times.extend(event.measured_call().and_then(BufferedCall::time_in_a_row));
             return true;
         }
         event.renumber(self.start.renumbering().reversed());
@@ -128,12 +132,11 @@ impl LastCount {
     ) -> Option<Report> {
         let is_alike = |end: &&mut End| end.parameters == parameters && end.is_dry_run == is_dry_run;
         let end = self.end.as_mut().filter(|_| self.repeated == self.events.len()).filter(is_alike)?;
-        Some(match &mut end.retiming {
-            Some(retiming) => {
-                retiming.apply(&end.report, self.events.iter().filter_map(PlainEvent::measured_call), wall_time())
-            }
-            None => end.report.clone(),
-        })
+        if let Some(retiming) = &mut end.retiming {
+            let calls = self.events.iter().filter_map(PlainEvent::measured_call);
+            retiming.apply(&mut end.report, calls, &self.times, wall_time());
+        }
+        Some(end.report.clone())
     }
 
     /// Gives it the report of a count that has stopped repeating.

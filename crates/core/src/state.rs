@@ -87,8 +87,8 @@ impl CountState {
                 return self.module_parameters.push((self.placer.row_at(path), *parameters, *set));
             }
             Event::Plain(PlainEvent::Measured(call)) => return self.record_measured(call),
-            Event::Plain(PlainEvent::StorageChanged(change)) => {
-                return self.measurer.iter_mut().for_each(|measurer| measurer.add_change(*change));
+            Event::Plain(PlainEvent::StoragesChanged(changes)) => {
+                return self.measurer.iter_mut().for_each(|measurer| measurer.add_changes(changes));
             }
             Event::Plain(PlainEvent::StoragesNamed(names)) => {
                 return self.measurer.iter_mut().for_each(|measurer| measurer.name_storages(names));

@@ -11,6 +11,16 @@ void define_gradients_at_start() {
   library->def("gradients_at_start(Tensor[] gradients) -> ()", [](at::TensorList) {});
 }
 
+// `sym_nbytes` gives a copy, which would double the cost of looking at a storage.
+const c10::SymInt& size_of(const c10::StorageImpl& storage);
+
+// The field is private. An explicit instantiation may name it all the same.
+template <auto kSize>
+struct DefineSizeOf {
+  friend const c10::SymInt& size_of(const c10::StorageImpl& storage) { return storage.*kSize; }
+};
+template struct DefineSizeOf<&c10::StorageImpl::size_bytes_>;
+
 namespace exported {
 
 void show_gradients(Slice<const WeakTensor*> parameters) noexcept {
@@ -53,9 +63,11 @@ void unwatch_storage(c10::StorageImpl* storage) noexcept { c10::raw::weak_intrus
 size_t find_changed_storage(WatchedStorage* storages, size_t size) noexcept {
   for (size_t i = 0; i < size; ++i) {
     auto* storage = storages[i].storage;
+    if (!storage) __builtin_unreachable();
     bool is_alive = c10::raw::weak_intrusive_ptr::use_count(storage) > 0;
-    uint64_t bytes = is_alive ? storage->sym_nbytes().maybe_as_int().value_or(0) : WatchedStorage::kFreed;
-    if (C10_UNLIKELY(bytes != storages[i].bytes)) {
+    if (C10_LIKELY(is_alive && uint64_t(size_of(*storage).as_int_unchecked()) == storages[i].bytes)) continue;
+    uint64_t bytes = is_alive ? size_of(*storage).maybe_as_int().value_or(0) : WatchedStorage::kFreed;
+    if (bytes != storages[i].bytes) {
       storages[i].bytes = bytes;
       return i;
     }

@@ -5,9 +5,9 @@
 #include <ATen/record_function.h>
 #include <c10/util/flat_hash_map.h>
 
-#include <cstring>
 #include <unordered_map>
 
+#include "registration.h"
 #include "tags.h"
 
 namespace tch_flops {
@@ -74,9 +74,11 @@ class FactsCache {
   }
 
  private:
-  const OperatorFacts* at_address(const char* name) const {
+  const OperatorFacts* at_address(const char* name) {
+    auto removed = operators_removed.load(std::memory_order_relaxed);
+    if (C10_UNLIKELY(std::exchange(operators_removed_, removed) != removed)) by_address_.clear();
     auto found = by_address_.find(name);
-    return found != by_address_.end() && std::strcmp(found->second->name.c_str(), name) == 0 ? found->second : nullptr;
+    return found != by_address_.end() ? found->second : nullptr;
   }
 
   C10_NOINLINE const OperatorFacts* add(const c10::OperatorHandle& op) {
@@ -89,8 +91,10 @@ class FactsCache {
     return by_address_[op.schema().name().c_str()] = &by_schema.at(schema);
   }
 
-  // An operator's name lies in its schema, so the address tells overloads apart. It may be used again for another name.
+  // An operator's name lies in its schema, so the address tells overloads apart. Once an operator has been removed,
+  // it may be used again for another name.
   ska::flat_hash_map<const char*, const OperatorFacts*> by_address_;
+  uint64_t operators_removed_ = 0;
 };
 
 }  // namespace tch_flops

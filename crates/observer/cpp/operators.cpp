@@ -14,7 +14,7 @@ std::atomic<bool> operators_changed{true};
 // Called with the dispatcher locked, so it can only take note.
 struct Listener final : c10::OpRegistrationListener {
   void onOperatorRegistered(const c10::OperatorHandle&) override { operators_changed = true; }
-  void onOperatorDeregistered(const c10::OperatorHandle&) override {}
+  void onOperatorDeregistered(const c10::OperatorHandle&) override { ++operators_removed; }
 };
 
 // Other backends register kernels for composites late, from Python. On those, a composite's parts are counted.

@@ -9,6 +9,9 @@
 
 namespace tch_flops {
 
+// How many definitions libraries have taken back.
+inline std::atomic<uint64_t> operators_removed{0};
+
 inline c10::OperatorHandle find_operator(Slice<char> name, Slice<char> overload) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(std::string(name.data, name.size).c_str(),
                                                         std::string(overload.data, overload.size).c_str());

@@ -144,7 +144,10 @@ impl CountHandle {
 
     /// The count's ids for those of the storages at these addresses that it has met.
     pub fn storage_ids(&self, addresses: &[usize]) -> Vec<StorageId> {
-        self.observed.upgrade().and_then(|observed| Some(observed.storages.as_ref()?.lock().ids_of(addresses))).unwrap_or_default()
+        self.observed
+            .upgrade()
+            .and_then(|observed| Some(observed.storages.as_ref()?.lock().ids_of(addresses)))
+            .unwrap_or_default()
     }
 
     /// Gives `work` the count, unless it has ended.

@@ -120,12 +120,16 @@ impl Report {
 
     /// The row with that dotted path. The root's is `""`.
     pub fn get(&self, path: &str) -> Option<&Row> {
-        Some(&self.rows[self.index.position(&self.rows, path)?])
+        Some(&self.rows[self.position(path)?])
+    }
+
+    pub(crate) fn position(&self, path: &str) -> Option<usize> {
+        self.index.position(&self.rows, path)
     }
 
     /// The row with that path, and all that are under it.
     pub(crate) fn subtree(&self, path: &str) -> Option<&[Row]> {
-        let rows = &self.rows[self.index.position(&self.rows, path)?..];
+        let rows = &self.rows[self.position(path)?..];
         let descendants = rows[1..].iter().take_while(|row| row.depth > rows[0].depth).count();
         Some(&rows[..=descendants])
     }

@@ -7,14 +7,14 @@ use rustc_hash::FxHashMap;
 
 use crate::row::Row;
 
-/// Each row's position, by its path. The first lookup builds it, since most reports never have one.
+/// Each row's position, by its path. The first lookup builds it, since most reports never have one. Clones share it.
 #[derive(Clone, Default)]
-pub(crate) struct RowIndex(OnceLock<FxHashMap<Arc<str>, usize>>);
+pub(crate) struct RowIndex(OnceLock<Arc<FxHashMap<Arc<str>, usize>>>);
 
 impl RowIndex {
     /// `rows` must be the same at every call.
     pub fn position(&self, rows: &[Row], path: &str) -> Option<usize> {
-        let positions = self.0.get_or_init(|| rows.iter().map(|row| row.path.clone()).zip(0..).collect());
+        let positions = self.0.get_or_init(|| Arc::new(rows.iter().map(|row| row.path.clone()).zip(0..).collect()));
         positions.get(path).copied()
     }
 }

@@ -160,10 +160,10 @@ impl Measurer {
         }
     }
 
-    /// It was found at the end of the next call that does more than view, or at the end of the count.
+    /// They were found at the end of the next call that does more than view, or at the end of the count.
     #[inline]
-    pub fn add_change(&mut self, change: StorageChange) {
-        self.ledger.iter_mut().for_each(|ledger| ledger.changes.push(change));
+    pub fn add_changes(&mut self, changes: &[StorageChange]) {
+        self.ledger.iter_mut().for_each(|ledger| ledger.changes.extend(changes));
     }
 
     pub fn name_storages(&mut self, names: &StorageNames) {

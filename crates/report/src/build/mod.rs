@@ -34,7 +34,7 @@ pub use errors::{
 };
 pub use measures::{MeasuredFigures, MeasuredOperatorFigures, device_memory, memory_point, peak_place, set_trace};
 pub use reports::{OperatorFigures, ReportBuilder, RowFigures, add_problem, mark_as_dry_run, with_paths};
-pub use times::{OperatorPosition, operator_positions, replace_trace, with_times};
+pub use times::{OperatorPosition, operator_position, replace_trace, set_times};
 pub use values::{caller, flops_in, location, overflowed, parameters};
 
 pub use crate::measures::{Nanoseconds, trace};

@@ -7,50 +7,38 @@ use crate::measures::Nanoseconds;
 use crate::measures::trace::LazyTrace;
 use crate::report::Report;
 use crate::row::Row;
-use crate::row_index::RowIndex;
 
 /// Where a report has one operator of one row.
 #[derive(Clone, Copy, Debug)]
 pub struct OperatorPosition {
-    row: usize,
-    operator: usize,
+    row: u32,
+    operator: u32,
 }
 
-/// The positions of operators, each given by its row's path and its name.
+/// The position of the operator with that name, in the row with that path.
 ///
 /// # Panics
-/// The report has not measured one of them.
-pub fn operator_positions<'a>(
-    report: &Report,
-    operators: impl Iterator<Item = (&'a str, &'a str)>,
-) -> Vec<OperatorPosition> {
-    let index = RowIndex::default();
-    let position = |(path, name): (&str, &str)| {
-        let row = index.position(&report.rows, path)?;
+/// The report has not measured it there.
+pub fn operator_position(report: &Report, path: &str, name: &str) -> OperatorPosition {
+    let position = report.position(path).and_then(|row| {
         let operator = report.rows[row].measured_operators().binary_search_by(|one| one.operator().cmp(name)).ok()?;
-        Some(OperatorPosition { row, operator })
-    };
-    operators.map(position).collect::<Option<_>>().expect("the report has measured each operator")
+        Some(OperatorPosition { row: row.try_into().ok()?, operator: operator.try_into().ok()? })
+    });
+    position.expect("the report has measured the operator")
 }
 
-/// A report that has time, with these times in place of all its own. Those at one position are added up.
-pub fn with_times(
-    report: &Report,
-    times: impl Iterator<Item = (OperatorPosition, Nanoseconds)>,
-    wall: Duration,
-) -> Report {
-    let mut report = report.clone();
+/// Puts these times in place of all that a report has. Those at one position are added up.
+pub fn set_times(report: &mut Report, times: impl Iterator<Item = (OperatorPosition, Nanoseconds)>, wall: Duration) {
     let rows = Arc::make_mut(&mut report.rows);
     let operators = rows.iter_mut().flat_map(|row| &mut row.measures).flat_map(|measures| &mut measures.operators);
     operators.for_each(|operator| operator.time = Some(Nanoseconds::default()));
     for (OperatorPosition { row, operator }, time) in times {
-        if let Some(measures) = &mut rows[row].measures {
-            *measures.operators[operator].time.get_or_insert_default() += time;
+        if let Some(measures) = &mut rows[row as usize].measures {
+            *measures.operators[operator as usize].time.get_or_insert_default() += time;
         }
     }
     sum_times(rows);
     report.wall_nanoseconds = Some(wall.as_nanos().try_into().unwrap_or(u64::MAX));
-    report
 }
 
 /// From the last row to the first, a row comes just after all that are under it.

@@ -38,10 +38,6 @@ pub(in crate::measure) struct FinishedLog {
 }
 
 impl FinishedLog {
-    pub fn calls(&self) -> usize {
-        self.logged.calls.len()
-    }
-
     /// `times` has the nanoseconds of each logged call, and `total` those of all operators if time was measured.
     pub fn trace(self: &Arc<Self>, times: Vec<u64>, total: Option<u64>) -> LazyTrace {
         let log = self.clone();
