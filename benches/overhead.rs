@@ -30,6 +30,19 @@ fn gpt(config: Config, batch: i64, seconds: u64) -> f64 {
     overhead(FlopCounter::new().with_names(&trainer.vs), seconds)(&mut || trainer.step())
 }
 
+/// A scope with two names in turn keeps each count from repeating the last one.
+fn gpt_that_never_repeats() -> f64 {
+    let (mut trainer, mut steps) = (Trainer::new(TINY, 1), 0);
+    let counter = FlopCounter::new().with_names(&trainer.vs);
+    ratio(Duration::from_secs(8), |is_counted| {
+        let guard = is_counted.then(|| counter.start().expect("the count starts"));
+        steps += usize::from(is_counted);
+        drop(tch_flops::scope(["even", "odd"][steps % 2]));
+        trainer.step();
+        black_box(guard.map(|guard| guard.finish().expect("the count is sound")));
+    })
+}
+
 /// On the Llama of the examples, at the sizes of the Python benchmark.
 fn with_time_and_memory(width: i64, tokens: i64, seconds: u64) -> f64 {
     let config =
@@ -111,6 +124,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     for ((work, figure, target), theirs) in ours.into_iter().zip(figures(pytorch("overhead"))) {
         card.add(work, figure, target, &format!("FlopCounterMode: {theirs:.2}"));
     }
+    println!("{:<58} {:>8.3}", "the width-32 step, if no count repeats the last", gpt_that_never_repeats());
     card.add("the width-32 step after a counter has ended", after_a_counter_has_ended(), 1.01, "");
     card.add("the width-256 step, metered and logged", metered()?, 1.02, "");
     let peers = "benches/python/hugging_face.py has the peers";

@@ -2,4 +2,5 @@
 
 mod placing;
 mod repeating;
+mod retiming;
 mod support;

@@ -25,7 +25,7 @@ fn train(mut main: Thread, layers: usize) -> Thread {
 #[rstest]
 #[case::short(2, true)]
 #[case::longer_than_a_buffer(200, true)]
-#[case::too_long_to_keep(2000, false)]
+#[case::too_long_to_keep(2100, false)]
 fn a_step_with_other_node_numbers_is_still_the_same(#[case] layers: usize, #[case] is_kept: bool) {
     let [first, second] =
         [0, 5000].map(|node| train(Thread::start_at(node, Settings::default(), None), layers).report());
