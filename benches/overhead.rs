@@ -99,9 +99,9 @@ fn serve_steps(has_counted: bool) {
 fn after_a_counter_has_ended() -> f64 {
     let pair = |_| {
         let mut workers = ["never counted", "has counted"].map(own_process).map(Worker::start);
-        ratio(Duration::from_secs(2), |has_counted| drop(workers[usize::from(has_counted)].work()))
+        ratio(Duration::from_secs(1), |has_counted| drop(workers[usize::from(has_counted)].work()))
     };
-    median((0..15).map(pair).collect())
+    median((0..41).map(pair).collect())
 }
 
 fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {

@@ -252,7 +252,8 @@ fn each_entry<'py>(
     mut visit: impl FnMut(Bound<'py, PyAny>, Bound<'py, PyAny>) -> PyResult<()>,
 ) -> PyResult<()> {
     let table = module.getattr(table)?;
-    let mut unless_none = |(name, value): (_, Bound<'py, PyAny>)| if value.is_none() { Ok(()) } else { visit(name, value) };
+    let mut unless_none =
+        |(name, value): (_, Bound<'py, PyAny>)| if value.is_none() { Ok(()) } else { visit(name, value) };
     match table.cast_exact::<PyDict>() {
         Ok(table) => table.iter().try_for_each(unless_none),
         Err(_) => table.call_method0("items")?.try_iter()?.try_for_each(|pair| unless_none(pair?.extract()?)),

@@ -87,7 +87,9 @@ impl Patch {
         }
         let trackers = LazyCell::new(tracker::watching);
         match self.role {
-            Role::ModuleCall => in_module(ModuleCall { module: &arguments.get_item(0)?, arguments, keywords }, original),
+            Role::ModuleCall => {
+                in_module(ModuleCall { module: &arguments.get_item(0)?, arguments, keywords }, original)
+            }
             _ if trackers.is_empty() => original.call(arguments, keywords),
             Role::CheckpointFrame => {
                 let mut arguments: Vec<_> = arguments.iter().collect();
@@ -220,10 +222,7 @@ impl CompiledCall {
         keywords: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
         let py = arguments.py();
-        in_module(
-            ModuleCall { module: self.module.bind(py), arguments, keywords },
-            self.function.bind(py),
-        )
+        in_module(ModuleCall { module: self.module.bind(py), arguments, keywords }, self.function.bind(py))
     }
 }
 

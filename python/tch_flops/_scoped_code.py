@@ -29,7 +29,7 @@ finally:
 
 
 def scoped_code(function: object) -> CodeType | None:
-    """It has the original's lines and makes no frame of its own. `None` unless this is torch's, as its source has it."""
+    """It has the original's lines, and adds no frame. `None` unless the function is as torch's source has it."""
     if not isinstance(function, FunctionType) or function.__code__.co_varnames[:3] != ("self", "args", "kwargs"):
         return None
     original = function.__code__

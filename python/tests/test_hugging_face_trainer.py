@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from hugging_face import VOCABULARY, build
-from support import needs_torch, module_call
+from support import module_call, needs_torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tch_flops

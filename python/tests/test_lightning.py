@@ -8,7 +8,7 @@ import sys
 import lightning.pytorch as pl
 import pytest
 import torch
-from support import PRODUCT, ROWS, WIDTH, Block, python, square, module_call
+from support import PRODUCT, ROWS, WIDTH, Block, module_call, python, square
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.checkpoint import checkpoint
 

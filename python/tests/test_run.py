@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from command_line import python_in, saved
-from support import PRODUCT, ROWS, TRAINED, WIDTH, own_flops, times, module_call
+from support import PRODUCT, ROWS, TRAINED, WIDTH, module_call, own_flops, times
 
 from tch_flops import Flops
 

@@ -40,7 +40,7 @@ impl Buffers {
             writers: ThreadLocal::new(),
             readers: Mutex::default(),
         };
-        buffers.writers.get_or(|| buffers.add_thread());
+        buffers.add_thread();
         buffers
     }
 
@@ -49,7 +49,7 @@ impl Buffers {
     /// The event is made last, so that it is written straight into the buffer.
     #[inline(always)]
     pub fn push(&self, event: impl FnOnce() -> Event, make_room: impl FnOnce()) {
-        let mut writer = self.writers.get_or(|| self.add_thread()).borrow_mut();
+        let mut writer = self.writers.get().unwrap_or_else(|| self.add_thread()).borrow_mut();
         if writer.is_full() {
             cold_path();
             make_room();
@@ -64,13 +64,13 @@ impl Buffers {
     }
 
     #[cold]
-    fn add_thread(&self) -> RefCell<Writer> {
+    fn add_thread(&self) -> &RefCell<Writer> {
         let spare = SPARE.try_with(Cell::take).ok().flatten();
         let (writer, reader) = spare.unwrap_or_else(|| RingBuffer::new(MOST_BUFFERED_EVENTS));
         let mut readers = self.readers.lock();
         self.has_several_threads.store(!readers.is_empty(), Ordering::Relaxed);
         readers.push(reader);
-        RefCell::new(writer)
+        self.writers.get_or(|| RefCell::new(writer))
     }
 
     /// Takes the events of all threads, in the order in which they happened. Each is read where it lies.

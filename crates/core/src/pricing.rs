@@ -110,7 +110,10 @@ pub(crate) fn compute_dtype(operator: &Operator, call: &Call<'_>, tf32: Tf32) ->
     };
     let may_be_tf32 = tf32.cublas || tf32.cudnn_convolution || tf32.cudnn_rnn;
     match formula.dtype(call) {
-        Dtype::Fp32 if may_be_tf32 && formula.library.runs_as_tf32(call, &formula.operands, tf32) => Dtype::Tf32,
+        Dtype::Fp32 if may_be_tf32 => {
+            cold_path();
+            if formula.library.runs_as_tf32(call, &formula.operands, tf32) { Dtype::Tf32 } else { Dtype::Fp32 }
+        }
         dtype => dtype,
     }
 }

@@ -68,14 +68,13 @@ struct Tf32 {
 struct FinishedCall {
   const void* op;
   Slice<Value> arguments, results;
-  Slice<uint64_t> counts;  // their tags
   Context context;
   uint64_t first_node, end_node;  // the numbers of the autograd nodes that it made
   const Enclosing* enclosing;
   Tf32 tf32{};
   c10::DeviceIndex gpu = -1;  // the CUDA device that ran it, if one did
 };
-static_assert(sizeof(FinishedCall) == 128);
+static_assert(sizeof(FinishedCall) == 112);
 
 // One tensor of a measured call.
 struct TensorUse {
@@ -106,7 +105,7 @@ class DeviceTimer;
 struct MeasuredCall {
   const void* op;
   Slice<TensorUse> tensors;
-  Slice<uint64_t> counts;
+  Slice<uint64_t> counts;  // their tags
   Context context;
   uint64_t first_node;
   uint64_t nanoseconds;  // on the host
@@ -187,7 +186,7 @@ enum class DifferenceKind : uint8_t {
 
 // The calls into Rust. None of them unwinds.
 struct Callbacks {
-  bool (*observe)(const FinishedCall*);  // true if a count wants to watch the call's autograd node
+  bool (*observe)(const FinishedCall*, uint64_t count);  // true if the count wants to watch the call's autograd node
   bool (*has_user_formula)(const void* op, uint64_t count);
   void (*failed)(Slice<char> message);
   void (*copied)(const at::Tensor* from, const at::Tensor* to);

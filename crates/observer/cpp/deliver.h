@@ -37,16 +37,16 @@ class PartsHidden {
  public:
   PartsHidden() {
     is_hidden = true;
-    if (kIsLinked) keys().set_excluded(keys().excluded().add(kNamingKey));
+    if (kIsLinked) keys_.set_excluded(keys_.excluded().add(kNamingKey));
   }
   PartsHidden(const PartsHidden&) = delete;
   ~PartsHidden() {
     is_hidden = false;
-    if (kIsLinked) keys().set_excluded(keys().excluded().remove(kNamingKey));
+    if (kIsLinked) keys_.set_excluded(keys_.excluded().remove(kNamingKey));
   }
 
  private:
-  static c10::impl::PODLocalDispatchKeySet& keys() { return c10::impl::raw_local_dispatch_key_set; }
+  c10::impl::PODLocalDispatchKeySet& keys_ = c10::impl::raw_local_dispatch_key_set;
 };
 
 // While this lives, operators run as they stand: no count, autograd, autocast, dispatch mode or profiler sees them.
@@ -87,12 +87,13 @@ C10_NOINLINE inline void describe_gpu_call(FinishedCall& call) {
 }
 
 C10_ALWAYS_INLINE void deliver(const void* op, c10::DispatchKeySet keys, const CountTags& tags, NodesMade nodes, Slice<Value> arguments, Slice<Value> results) {
-  FinishedCall call{op, arguments, results, {tags.counts.data(), tags.counts.size()}, context_of(tags), 0, 0, &enclosing};
+  FinishedCall call{op, arguments, results, context_of(tags), 0, 0, &enclosing};
   uint64_t next = call.context.next_node.number;
   call.first_node = next - std::min(nodes.before, next);
   call.end_node = next + nodes.after;
-  if (keys.has_backend(c10::BackendComponent::CUDABit) || C10_UNLIKELY(tags.is_dry_run && is_dry_call_on_cuda)) describe_gpu_call(call);
-  if (C10_UNLIKELY(rust.observe(&call))) {
+  if (C10_UNLIKELY(keys.has_backend(c10::BackendComponent::CUDABit) || (tags.is_dry_run && is_dry_call_on_cuda))) describe_gpu_call(call);
+  for (auto count : tags.counts) {
+    if (C10_LIKELY(!rust.observe(&call, count))) continue;
     is_node_wanted = true;
     see_products_from_above();
   }

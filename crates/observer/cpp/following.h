@@ -82,7 +82,7 @@ struct ShortcutKernel<Op, kShortcut, Result(Args...)> {
     kernel = c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(call));
   }
 
-  [[gnu::flatten]] static Result call(c10::DispatchKeySet keys, Args... args) {
+  C10_ALWAYS_INLINE static Result call(c10::DispatchKeySet keys, Args... args) {
     if (C10_UNLIKELY(!changes_no_origin(args...) || follows_unmarked_tensors())) return call_boxed(keys, args...);
     if (kShortcut != Shortcut::Write && C10_UNLIKELY(awaits_a_use_of_weights)) return tell_of_use_and_call(keys, args...);
     return Redispatch<Op>::call(keys & kBelowWeights, args...);
@@ -90,7 +90,7 @@ struct ShortcutKernel<Op, kShortcut, Result(Args...)> {
 
  private:
   template <class Other, class... Rest>
-  static bool changes_no_origin(const at::Tensor& self, const Other& other, const Rest&...) {
+  C10_ALWAYS_INLINE static bool changes_no_origin(const at::Tensor& self, const Other& other, const Rest&...) {
     if constexpr (kShortcut == Shortcut::Norm) {
       return !is_marked(self);
     } else if constexpr (kShortcut == Shortcut::Write) {

@@ -132,10 +132,15 @@ struct UnboxedKernel<Op, at::Tensor(Args...)> {
   static inline const Hook* hook = nullptr;
   static inline const c10::KernelFunction* boxed = nullptr;
 
-  [[gnu::flatten]] static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
-    constexpr auto kBelow = keys_below(Key::BackendSelect);
+  static constexpr auto kBelow = keys_below(Key::BackendSelect);
+
+  C10_ALWAYS_INLINE static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
+    return TagList::is_any_alive() ? observe(keys, args...) : Redispatch<Op>::call(keys & kBelow, args...);
+  }
+
+  [[gnu::flatten]] C10_NOINLINE static at::Tensor observe(c10::DispatchKeySet keys, Args... args) {
     CountTags tags;
-    if (tags.counts.empty() || C10_UNLIKELY(!is_visible())) return Redispatch<Op>::call(keys & kBelow, args...);
+    if (C10_UNLIKELY(tags.counts.empty() || !is_visible())) return Redispatch<Op>::call(keys & kBelow, args...);
     bool has_python_formula = !kIsLinked && hook->has_user_formulas.load(std::memory_order_relaxed);
     if (C10_UNLIKELY(has_python_formula || !(is_plain(args) && ...))) return call_boxed(keys, args...);
     PartsHidden parts;

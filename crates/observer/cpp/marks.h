@@ -14,15 +14,15 @@ namespace tch_flops {
 // one, and an optimiser's step pays nothing in a model that has none.
 using WriteFollowingKernels = DeferredKernels<kWeightKey>;
 
-inline bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kWeightKey); }
+C10_ALWAYS_INLINE bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kWeightKey); }
 
 // A view that was taken before its weight was marked has no mark. While there may be one, every operator is followed.
-inline bool follows_unmarked_tensors() { return c10::impl::raw_local_dispatch_key_set.included().has(kWeightKey); }
+C10_ALWAYS_INLINE bool follows_unmarked_tensors() { return c10::impl::raw_local_dispatch_key_set.included().has(kWeightKey); }
 
 // What libtorch has no public function for.
 struct MarkableTensor : c10::TensorImpl {
   // Its elements and its dimensions, unless its sizes are symbols or a subclass's. Unlike `numel`, this makes no call.
-  static std::optional<std::pair<int64_t, size_t>> plain_size(const at::Tensor& tensor) {
+  C10_ALWAYS_INLINE static std::optional<std::pair<int64_t, size_t>> plain_size(const at::Tensor& tensor) {
     const auto& fields = static_cast<const MarkableTensor&>(*tensor.unsafeGetTensorImpl());
     if (fields.matches_policy(SizesStridesPolicy::CustomSizes)) return std::nullopt;
     return std::pair(fields.numel_, fields.sizes_and_strides_.size());

@@ -59,7 +59,8 @@ class Redispatch<Op, Result(Args...)> {
   }
 
   C10_ALWAYS_INLINE static Result call(c10::DispatchKeySet keys, Args... args) {
-    if (C10_UNLIKELY(keys.raw_repr() != first_keys_.load(std::memory_order_acquire))) return look_up_and_call(keys, args...);
+    bool is_quick = keys.raw_repr() == first_keys_.load(std::memory_order_acquire) && first_entry_->isValidUnboxed();
+    if (C10_UNLIKELY(!is_quick)) return look_up_and_call(keys, args...);
     return first_entry_->template call<Result, Args...>(*handle_, keys, std::forward<Args>(args)...);
   }
 

@@ -60,8 +60,8 @@ class ThreadEnd {
 
 // They last until this thread's tags change.
 inline c10::ArrayRef<uint64_t> thread_tags() {
-  const auto* list = TagList::is_any_alive() && !ThreadEnd::has_come() ? TagList::of_this_thread() : nullptr;
-  return list ? c10::ArrayRef<uint64_t>(list->tags) : c10::ArrayRef<uint64_t>();
+  const auto* list = C10_LIKELY(TagList::is_any_alive() && !ThreadEnd::has_come()) ? TagList::of_this_thread() : nullptr;
+  return C10_LIKELY(list) ? c10::ArrayRef<uint64_t>(list->tags) : c10::ArrayRef<uint64_t>();
 }
 
 // This thread's tags, as far as counting needs them.

@@ -35,35 +35,32 @@ struct CallReader<'a> {
 }
 
 impl<'a> CallReader<'a> {
-    /// True if a count wants to watch the call's autograd node.
-    #[inline]
-    fn read_and_deliver(&self) -> bool {
+    /// True if the count wants to watch the call's autograd node.
+    #[inline(always)]
+    fn read_and_deliver(&self, observed: &ObservedCount) -> bool {
+        let finder = observed.weights.as_ref().filter(|_| Context::from(self.raw.context).phase() != Phase::Backward);
+        let weights = finder.map(|finder| self.weights(finder)).unwrap_or_default();
         // SAFETY: this type's invariant.
         unsafe {
             with_values::<FEW_ARGUMENTS, _>(self.raw.arguments, |arguments| {
                 with_values::<1, _>(self.raw.results, |results| {
-                    let counts = self.raw.counts.get().iter().filter_map(|&tag| registry::find(tag));
-                    let call = self.operator.call(arguments, results);
-                    counts.fold(false, |is_node_wanted, observed| is_node_wanted | self.deliver(&call, &observed))
-                })
-            })
+                    self.deliver(self.operator.call(arguments, results), weights, observed);
+                });
+            });
         }
+        observed.count.wants_node_lifetimes() && self.raw.first_node < self.raw.end_node
     }
 
-    /// True if the count wants to watch the call's autograd node.
-    #[inline(never)]
-    fn deliver(&self, call: &Call<'_>, observed: &ObservedCount) -> bool {
+    #[inline(always)]
+    fn deliver(&self, call: Call<'_>, weights: UsedWeights, observed: &ObservedCount) {
         let (operator, count) = (self.operator, &observed.count);
-        let finder = observed.weights.as_ref().filter(|_| Context::from(self.raw.context).phase() != Phase::Backward);
-        let weights = finder.map(|finder| self.weights(finder)).unwrap_or_default();
         let _isolation = observed.isolation_for_user_code();
         let masked =
-            if count.settings().causal() == Causal::Unmasked { self.part_under_its_mask(count, *call) } else { None };
+            if count.settings().causal() == Causal::Unmasked { self.part_under_its_mask(count, call) } else { None };
         let (part, tf32) = (masked.unwrap_or_else(|| self.part(call)), self.raw.tf32);
         let (context, nodes) = (self.raw.context.into(), self.raw.first_node..self.raw.end_node);
-        count.record_call(&ObservedCall { operator, call: *call, context, nodes, part, tf32, weights });
+        count.record_call(&ObservedCall { operator, call, context, nodes, part, tf32, weights });
         observed.clock.note_gpu(self.raw.gpu);
-        count.wants_node_lifetimes() && self.raw.first_node < self.raw.end_node
     }
 
     #[cold]
@@ -76,7 +73,13 @@ impl<'a> CallReader<'a> {
     }
 
     #[inline]
-    fn part(&self, call: &Call<'_>) -> Part {
+    fn part(&self, call: Call<'_>) -> Part {
+        let ffi::Enclosing { complex_part, causal_lengths: [queries, _], head_size, .. } = *self.raw.enclosing;
+        if i64::from(complex_part) | queries | head_size == 0 { Part::Whole } else { self.part_of_a_composite(&call) }
+    }
+
+    #[cold]
+    fn part_of_a_composite(&self, call: &Call<'_>) -> Part {
         let enclosing = self.raw.enclosing;
         match (enclosing.complex_part, enclosing.causal_lengths, enclosing.head_size) {
             (part @ 1.., ..) => Part::ComplexConvolution { is_first: part == 1 },
@@ -86,7 +89,7 @@ impl<'a> CallReader<'a> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn weights(&self, finder: &WeightFinder) -> UsedWeights {
         let Some(formula) = self.operator.class.formula() else {
             return UsedWeights { operand: self.first_weight(finder), bias: None };
@@ -155,10 +158,10 @@ fn padded_heads(call: &Call<'_>, size: i64) -> Option<Part> {
     (padded > size && call.operator().contains("flash_attention")).then_some(Part::PaddedHeads { size, padded })
 }
 
-unsafe extern "C" fn observe(raw: &ffi::FinishedCall<'_>) -> bool {
+unsafe extern "C" fn observe(raw: &ffi::FinishedCall<'_>, tag: u64) -> bool {
     // SAFETY: the pointer came from `hook`, and operators are never freed. The kernel holds the rest until this returns.
     let reader = CallReader { raw, operator: unsafe { &*raw.operator.cast() } };
-    contained(|| reader.read_and_deliver()).unwrap_or(false)
+    contained(|| registry::find(tag).is_some_and(|observed| reader.read_and_deliver(&observed))).unwrap_or(false)
 }
 
 unsafe extern "C" fn has_user_formula(operator: *const Opaque, tag: u64) -> bool {

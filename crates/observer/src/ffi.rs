@@ -116,7 +116,6 @@ pub(crate) struct FinishedCall<'a> {
     pub operator: *const Opaque,
     pub arguments: Slice<Value>,
     pub results: Slice<Value>,
-    pub counts: Slice<u64>,
     pub context: Context,
     pub first_node: u64,
     pub end_node: u64,
@@ -276,7 +275,7 @@ pub enum Refusal {
 }
 
 const _: () = assert!(size_of::<Value>() == 56 && size_of::<Context>() == 40 && size_of::<Enclosing>() == 56);
-const _: () = assert!(size_of::<FinishedCall<'_>>() == 128 && size_of::<Memory>() == 64 && size_of::<Modes>() == 8);
+const _: () = assert!(size_of::<FinishedCall<'_>>() == 112 && size_of::<Memory>() == 64 && size_of::<Modes>() == 8);
 const _: () =
     assert!(size_of::<OperandPositions>() == 8 && size_of::<Callbacks>() == 88 && size_of::<FollowedCall>() == 56);
 const _: () =
@@ -287,7 +286,7 @@ const _: () = assert!(size_of::<ResultShape>() == 24 && size_of::<LinkedCallback
 
 #[repr(C)]
 pub(crate) struct Callbacks {
-    pub observe: unsafe extern "C" fn(&FinishedCall<'_>) -> bool,
+    pub observe: unsafe extern "C" fn(&FinishedCall<'_>, u64) -> bool,
     pub has_user_formula: unsafe extern "C" fn(*const Opaque, u64) -> bool,
     pub failed: unsafe extern "C" fn(Text),
     pub copied: unsafe extern "C" fn(*const Tensor, *const Tensor),

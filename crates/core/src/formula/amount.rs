@@ -7,6 +7,7 @@ use crate::call::{Layout, TensorInfo};
 /// A size, or a number of multiply-adds. It sticks at the largest value, which is then reported as an overflow.
 pub(super) type Amount = Saturating<u128>;
 
+#[inline]
 pub(super) fn amount(size: i64) -> Amount {
     Saturating(u128::try_from(size).unwrap_or(0))
 }

@@ -1,13 +1,14 @@
 //! A formula, and how it is bound to one overload of an operator.
 
+use std::hint::cold_path;
 use std::num::Saturating;
 
-use smallvec::SmallVec;
 use tch_flops_report::{Causal, Dtype};
 
 use super::amount::Amount;
 use super::library::Library;
 use super::operands::{Cost, Operands};
+use super::product::product;
 use crate::call::{Call, Schema, Value, first_dtype};
 
 const FLOPS_PER_MULTIPLY_ADD: u128 = 2;
@@ -16,6 +17,8 @@ const FLOPS_PER_COMPLEX_MULTIPLY_ADD: u128 = 8;
 /// Multiply-adds, or `None` for a form of the call that the formula does not cover.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Price {
+    /// Of two matrices. Most calls are, so it is no function that they would have to jump to.
+    Product,
     Work(fn(&Operands<'_>) -> Option<Amount>),
     WithRebuild(fn(&Operands<'_>) -> Option<Cost<Amount>>),
 }
@@ -38,7 +41,7 @@ pub(super) struct Formula {
 pub struct BoundFormula {
     formula: &'static Formula,
     /// The arguments that it reads. The last that is a named weight gives the row.
-    pub operands: SmallVec<[usize; 4]>,
+    pub operands: Box<[usize]>,
     /// What is added to the product. It names the row if no operand does.
     pub bias: Option<usize>,
     /// Whose setting for TF32 applies.
@@ -47,8 +50,7 @@ pub struct BoundFormula {
 
 impl BoundFormula {
     pub(super) fn new(formula: &'static Formula, schema: &Schema) -> Option<Self> {
-        let operands: SmallVec<_> =
-            formula.operands.iter().map(|names| schema.position(names)).collect::<Option<_>>()?;
+        let operands: Box<_> = formula.operands.iter().map(|names| schema.position(names)).collect::<Option<_>>()?;
         let bias =
             schema.position("bias|B|self").filter(|at| !operands.contains(at) && !schema.name.contains("attention"));
         Some(Self { formula, operands, bias, library: Library::of(&schema.name) })
@@ -67,18 +69,23 @@ impl BoundFormula {
     /// FLOPs, or `None` for a form of the call that the formula does not cover.
     #[inline(always)]
     pub fn price(&self, call: &Call<'_>, dtype: Dtype, causal: Causal) -> Option<Cost> {
-        let operands = Operands { call, positions: &self.operands, causal };
+        let operands = || Operands { call, positions: &self.operands, causal };
         let flops = |multiply_adds: Amount| (multiply_adds * flops_per_multiply_add(dtype)).0;
         match self.formula.price {
-            Price::Work(price) => Some(Cost { work: flops(price(&operands)?), rebuild: 0 }),
+            Price::Product => Some(Cost { work: flops(product(&operands())?), rebuild: 0 }),
+            Price::Work(price) => {
+                cold_path();
+                Some(Cost { work: flops(price(&operands())?), rebuild: 0 })
+            }
             Price::WithRebuild(price) => {
-                std::hint::cold_path();
-                price(&operands).map(|cost| Cost { work: flops(cost.work), rebuild: flops(cost.rebuild) })
+                cold_path();
+                price(&operands()).map(|cost| Cost { work: flops(cost.work), rebuild: flops(cost.rebuild) })
             }
         }
     }
 }
 
+#[inline]
 fn flops_per_multiply_add(dtype: Dtype) -> Amount {
     Saturating(if dtype == Dtype::Complex { FLOPS_PER_COMPLEX_MULTIPLY_ADD } else { FLOPS_PER_MULTIPLY_ADD })
 }

@@ -8,9 +8,10 @@ mod operands;
 
 mod attention;
 mod convolution;
-mod definition;
 mod product;
 mod recurrent;
+
+mod definition;
 
 mod part;
 mod table;

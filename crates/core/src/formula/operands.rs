@@ -22,10 +22,12 @@ pub(super) struct Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
+    #[inline]
     pub(super) fn value(&self, operand: usize) -> Option<&'a Value<'a>> {
         self.call.arguments.get(*self.positions.get(operand)?)
     }
 
+    #[inline]
     pub(super) fn tensor(&self, operand: usize) -> Option<TensorInfo<'a>> {
         self.value(operand)?.tensor()
     }

@@ -7,6 +7,7 @@ use super::operands::Operands;
 use crate::call::{Layout, TensorInfo, Value};
 
 /// Each element of the left operand meets one row of the right.
+#[inline(always)]
 pub(super) fn product(op: &Operands<'_>) -> Option<Amount> {
     multiply(op.tensor(0)?, op.tensor(1)?)
 }

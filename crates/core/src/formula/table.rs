@@ -27,9 +27,13 @@ const QKV: &[&str] = &["query|q", "key|k", "value|v"];
 
 #[rustfmt::skip]
 pub(super) static FORMULAS: &[Formula] = &[
-    formula(product::product, &["mat1|batch1|mat|self", "mat2|batch2|vec|tensor|other"],
-        "mm bmm addmm addmm_ baddbmm baddbmm_ addbmm addbmm_ _addmm_activation mv addmv addmv_ dot vdot _int_mm
-         _sparse_addmm sspaddmm hspmm _sparse_sparse_matmul _sparse_mm_reduce_impl"),
+    Formula {
+        price: Price::Product,
+        operands: &["mat1|batch1|mat|self", "mat2|batch2|vec|tensor|other"],
+        operators: "mm bmm addmm addmm_ baddbmm baddbmm_ addbmm addbmm_ _addmm_activation mv addmv addmv_ dot vdot
+            _int_mm _sparse_addmm sspaddmm hspmm _sparse_sparse_matmul _sparse_mm_reduce_impl",
+        dtype: None,
+    },
     formula(product::vector_dots, &["x", "y"], "linalg_vecdot"),
     formula(product::pairwise, &["self", "mat2"], "_foreach_mm"),
     formula(product::two_products, &["a", "b", "c", "d"], "inductor::_mm_plus_mm"),
