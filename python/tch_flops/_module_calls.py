@@ -53,15 +53,16 @@ class ModuleCalls:
             # `Module.compile` keeps the `_call_impl` that it finds.
             Replacement(torch.nn.Module, "compile", functools.partial(between, self.pause, self.resume)),
         )
-        self._dynamo = private("torch._dynamo.eval_frame:")
-        private("torch._dynamo.eval_frame:cached_backends")
+        # Its `patch` runs once, when the first compiler is set up. Unlike dynamo's caches, no reset makes it forget.
+        self._patcher = private("torch._dynamo.eval_frame:TorchPatcher")
+        private("torch._dynamo.eval_frame:TorchPatcher.patch")
         self._lock = threading.Lock()
         self._applied: AbstractContextManager[None] | None = None
         self._is_wanted = self.has_compiled = False
         self._pauses = 0
 
     def __enter__(self) -> None:
-        self.has_compiled = self.has_compiled or any(map(callable, self._dynamo.cached_backends.values()))
+        self.has_compiled = self.has_compiled or self._patcher.patch.cache_info().currsize > 0
         self._update(is_wanted=True)
 
     def __exit__(self, *_: object) -> None:

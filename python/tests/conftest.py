@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from command_line import command  # noqa: F401
@@ -16,6 +18,8 @@ def seeded():
 def nothing_compiled_before():
     """Counts see modules in another way once a process has compiled, so each test starts as a new process does."""
     module_calls = _patches._Patches()._module_calls
-    if module_calls.has_compiled or any(map(callable, torch._dynamo.eval_frame.cached_backends.values())):
+    patcher = torch._dynamo.eval_frame.TorchPatcher
+    if patcher.patch.cache_info().currsize > 0:
         torch._dynamo.reset()
-        module_calls.has_compiled = False
+        patcher.patch = staticmethod(functools.cache(lambda: None))
+    module_calls.has_compiled = False

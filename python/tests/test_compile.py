@@ -100,3 +100,13 @@ def test_a_graph_break_makes_no_row_of_the_compilers_own(backend):
 
 def test_strict_export_works_inside_a_count_and_is_not_counted():
     assert counted(lambda: torch.export.export(nn.Sequential(Block()), (batch(),), strict=True)).total.executed == 0
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_module_that_was_compiled_before_a_reset_has_its_row_in_the_first_count(eager):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 4))
+    model[0].compile(backend="eager")
+    torch.compiler.reset()
+    with tch_flops.count(model, eager=eager) as counter:
+        model(torch.ones(4, 8))
+    assert [counter.report[path].flops.forward for path in "01"] == [2 * 4 * 8 * 8, 2 * 4 * 8 * 4]
