@@ -124,7 +124,7 @@ impl Count {
         let (parameters, set) = tree.parameters(py)?;
         let problems = problems_of(&self.tracker, &tree);
         self.tracker.handle.with(|count| {
-            parameters.into_iter().for_each(|(path, own)| count.add_parameters(path, own, set));
+            parameters.iter().for_each(|(path, own)| count.add_parameters(path, *own, set));
             problems.iter().for_each(|(kind, message)| count.add_problem(*kind, message.clone()));
         });
         let report = running.finish().map(Report::from).map_err(raise)?;

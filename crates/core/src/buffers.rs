@@ -8,15 +8,15 @@ use parking_lot::Mutex;
 use rtrb::{Consumer, Producer, RingBuffer};
 use thread_local::ThreadLocal;
 
-use crate::event::Event;
+use crate::event::BufferedEvent;
 use crate::place::MOST_BUFFERED_EVENTS;
 
 /// An event's place in the order of all threads' events.
 type Ticket = u64;
 /// That of every event while a count has one thread. It spares an atomic addition, and comes before all others.
 const SOLE_THREAD: Ticket = 0;
-type Reader = Consumer<(Ticket, Event)>;
-type Writer = Producer<(Ticket, Event)>;
+type Reader = Consumer<(Ticket, BufferedEvent)>;
+type Writer = Producer<(Ticket, BufferedEvent)>;
 
 thread_local! {
     /// The buffer of this thread's last count. To allocate one makes glibc tidy all that libtorch has freed.
@@ -48,7 +48,7 @@ impl Buffers {
     ///
     /// The event is made last, so that it is written straight into the buffer.
     #[inline(always)]
-    pub fn push(&self, event: impl FnOnce() -> Event, make_room: impl FnOnce()) {
+    pub fn push(&self, event: impl FnOnce() -> BufferedEvent, make_room: impl FnOnce()) {
         let mut writer = self.writers.get().unwrap_or_else(|| self.add_thread()).borrow_mut();
         if writer.is_full() {
             cold_path();
@@ -74,7 +74,7 @@ impl Buffers {
     }
 
     /// Takes the events of all threads, in the order in which they happened. Each is read where it lies.
-    pub fn drain(&self, mut take: impl FnMut(&mut Event)) {
+    pub fn drain(&self, mut take: impl FnMut(&mut BufferedEvent)) {
         let mut readers = self.readers.lock();
         // A later event could depend on one that reaches another buffer after that buffer has been read.
         let end = self.next_ticket.load(Ordering::Acquire);
@@ -103,7 +103,7 @@ impl Drop for Buffers {
 
 /// Takes those of one thread's events whose tickets are below `end`.
 #[inline]
-fn take_before(end: Ticket, reader: &mut Reader, take: &mut impl FnMut(&mut Event)) {
+fn take_before(end: Ticket, reader: &mut Reader, take: &mut impl FnMut(&mut BufferedEvent)) {
     let events = reader.read_chunk(reader.slots()).expect("it holds that many");
     // An event leaves the buffer even if `take` panics, so that it is never taken twice.
     let (events, taken) = &mut *scopeguard::guard((events, 0), |(events, taken)| events.commit(taken));
@@ -119,15 +119,16 @@ mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
 
     use super::*;
-    use crate::event::PlainEvent;
+    use crate::event::{Event, PlainEvent};
 
     fn push(buffers: &Buffers, weight: u32) {
-        buffers.push(|| PlainEvent::UsedAsEmbedding { weight }.into(), || unreachable!("there is room"));
+        let event = Event::Plain(PlainEvent::UsedAsEmbedding { weight });
+        buffers.push(|| BufferedEvent { event, fingerprint: None }, || unreachable!("there is room"));
     }
 
     fn drained(buffers: &Buffers) -> Vec<u32> {
         let mut weights = Vec::new();
-        buffers.drain(|event| match event {
+        buffers.drain(|buffered| match &buffered.event {
             Event::Plain(PlainEvent::UsedAsEmbedding { weight }) => weights.push(*weight),
             _ => unreachable!("no other kind was pushed"),
         });

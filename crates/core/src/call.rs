@@ -1,9 +1,11 @@
 //! An operator call as formulas read it: shapes, dtypes and scalars.
 
+use std::hash::{Hash, Hasher};
+
 use tch_flops_report::Dtype;
 
 /// How a tensor's elements are stored, where that changes its cost.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub enum Layout<'a> {
     /// Every element is stored.
     Dense,
@@ -22,7 +24,7 @@ pub enum Layout<'a> {
 }
 
 /// A tensor without its data.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub struct TensorInfo<'a> {
     /// Its sizes.
     pub shape: &'a [i64],
@@ -47,6 +49,20 @@ pub enum Value<'a> {
     Tensor(TensorInfo<'a>),
     /// Any other list.
     List(Vec<Value<'a>>),
+}
+
+impl Hash for Value<'_> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        std::mem::discriminant(self).hash(hasher);
+        match self {
+            Self::None => {}
+            Self::Int(value) => value.hash(hasher),
+            Self::Float(value) => value.to_le_bytes().hash(hasher),
+            Self::Ints(values) => values.hash(hasher),
+            Self::Tensor(tensor) => tensor.hash(hasher),
+            Self::List(items) => items.hash(hasher),
+        }
+    }
 }
 
 impl<'a> Value<'a> {
@@ -78,7 +94,7 @@ pub(crate) fn first_dtype(values: &[Value<'_>]) -> Option<Dtype> {
 }
 
 /// How many pairs of a query and a key a mask leaves in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Share {
     /// With the mask.
     pub unmasked: u64,
@@ -87,7 +103,7 @@ pub struct Share {
 }
 
 /// The larger operator that a call is a part of, where that changes its cost.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Part {
     /// It stands alone.
     Whole,

@@ -1,10 +1,12 @@
 //! Where in autograd's work a thread is. The phase is decided here, and nowhere else.
 
+use std::ops::Range;
+
 use tch_flops_report::Phase;
 
 /// Identifies an autograd node: each thread numbers the nodes that it makes.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NodeId {
     /// libtorch's number for the thread, from 1.
     pub thread: u64,
@@ -33,23 +35,36 @@ impl Renumbering {
         Self { from: self.to, to: self.from, ..self }
     }
 
+    /// Of a node of that thread.
     #[inline]
-    pub fn apply(self, node: &mut NodeId) {
-        if !node.accumulates_a_gradient() {
-            self.apply_to_number(node.thread, &mut node.number);
+    pub fn number(self, thread: u64, number: u64) -> u64 {
+        if thread == self.thread { number.wrapping_sub(self.from).wrapping_add(self.to) } else { number }
+    }
+
+    #[inline]
+    pub fn range(self, thread: u64, numbers: &Range<u64>) -> Range<u64> {
+        self.number(thread, numbers.start)..self.number(thread, numbers.end)
+    }
+
+    #[inline]
+    pub fn node(self, node: NodeId) -> NodeId {
+        if node.accumulates_a_gradient() {
+            node
+        } else {
+            NodeId { number: self.number(node.thread, node.number), ..node }
         }
     }
 
     #[inline]
-    pub fn apply_to_number(self, thread: u64, number: &mut u64) {
-        if thread == self.thread {
-            *number = number.wrapping_sub(self.from).wrapping_add(self.to);
-        }
+    pub fn context(self, context: Context) -> Context {
+        let Context { next_node: NodeId { thread, number }, running_node, .. } = context;
+        let next_node = NodeId { thread, number: self.number(thread, number) };
+        Context { next_node, running_node: running_node.map(|node| self.node(node)), ..context }
     }
 }
 
 /// What a thread is doing at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Context {
     /// The id that the thread's next node will get.
     pub next_node: NodeId,

@@ -1,40 +1,46 @@
 //! One running count: what a front end calls.
 
 use std::borrow::Cow;
+use std::hash::Hash;
 use std::hint::cold_path;
+use std::mem::discriminant;
+use std::ops::Range;
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use smallvec::SmallVec;
 use tch_flops_report::build::Fault;
 use tch_flops_report::{Dtype, Error, Flops, Location, Parameters, Phase, ProblemKind, Report};
 
 use crate::buffers::Buffers;
 use crate::call::{Call, Part};
 use crate::context::{Context, NodeId};
-use crate::event::{CallDetails, Event, PackedPrice, PlainEvent, Price, PricedCall};
+use crate::event::{BufferedEvent, Event, PlainEvent, PricedCall};
 use crate::formula::Cost;
+use crate::last_count::LastCount;
 use crate::lazy_state::{LazyState, Outcome};
 use crate::masks::MaskReading;
 use crate::measure::{BufferedCall, MeasuredCall, ModuleEvent, StorageChange, StorageNames};
-use crate::observed::{ObservedCall, Operator, UsedWeights};
+use crate::observed::{CallValues, ObservedCall, Operator, UsedWeights};
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
-use crate::pricing::{compute_dtype, in_phase, user_cost};
+use crate::price::{CallDetails, PackedPrice, Price};
+use crate::pricing::{compute_dtype, in_phase, is_recorded, user_cost};
 use crate::problems;
+use crate::repeat::{Fingerprint, Kind, Repeat};
 use crate::settings::Settings;
+use crate::start::Start;
 use crate::state::CountState;
 use crate::weight_names::{SignOfUse, WeightNames};
 
 /// A count from its start to its report. Any thread may tell it what that thread runs.
 ///
-/// A call is priced at once, and then waits in its thread's buffer. Buffers are merged, and their calls placed and
-/// summed, when one is full or an answer is needed.
+/// A call that repeats the last count's needs no more work. Any other is priced at once, and then waits in its thread's
+/// buffer. Buffers are merged, and their calls placed and summed, when one is full or an answer is needed.
 pub struct Count {
-    settings: Arc<Settings>,
-    names: Option<Arc<WeightNames>>,
-    started_at: Location,
+    start: Start,
+    repeat: Repeat,
     buffers: Buffers,
     state: Mutex<LazyState>,
     is_dry_run: AtomicBool,
@@ -53,13 +59,14 @@ impl Count {
         context: Context,
         started_at: Location,
     ) -> Self {
-        let state = LazyState::new(settings.clone(), names.clone(), context.next_node, started_at);
+        let start = Start { settings, names, first_node: context.next_node, at: started_at };
+        // Callbacks must hear of every call.
+        let last_count = start.settings.callbacks.is_empty().then(|| LastCount::take(&start));
         Self {
-            settings,
-            names,
-            started_at,
+            repeat: Repeat::new(last_count.as_deref().map(LastCount::expected).unwrap_or_default()),
             buffers: Buffers::new(),
-            state: Mutex::new(state),
+            state: Mutex::new(LazyState::new(&start, last_count)),
+            start,
             is_dry_run: context.is_dry_run.into(),
             wants_node_lifetimes: false.into(),
             fault: OnceLock::new(),
@@ -68,42 +75,67 @@ impl Count {
     }
 
     /// Those that it was started with.
+    #[inline]
     pub fn settings(&self) -> &Settings {
-        &self.settings
+        &self.start.settings
     }
 
     /// Counts one operator call.
     #[inline(always)]
-    pub fn record_call(&self, observed: &ObservedCall<'_>) {
-        let ObservedCall { operator, call, context, part, .. } = *observed;
-        let (pricing, phase) = (&self.settings.pricing, context.phase());
-        if !pricing.covers(operator, phase) {
-            return;
+    pub fn record_call(&self, observed: ObservedCall<impl CallValues>) {
+        let ObservedCall { operator, context, part, tf32, weights, .. } = observed;
+        if self.settings().has_user_formula(operator) {
+            return self.record_call_with_user_formula(observed);
         }
-        let dtype = compute_dtype(operator, &call, observed.tf32);
-        let cost = pricing.cost(operator, &call, dtype).unwrap_or_else(|fault| {
-            self.fail(*fault);
-            None
-        });
-        let is_usual = !self.settings.runs_user_code() && pricing.is_charged_as_if_alone(&part);
-        let price = match cost.filter(|cost| is_usual && cost.rebuild == 0).and_then(|cost| cost.work.try_into().ok()) {
-            Some(flops) => PackedPrice::Usual { operator, dtype, flops },
-            None => PackedPrice::Other(self.other_price(
-                operator,
-                &call,
-                dtype,
-                cost.map(|cost| in_phase(cost, phase)),
-                part,
-            )),
-        };
-        let origin = || CallOrigin {
-            phase,
-            thread: context.next_node.thread,
-            running_node: context.running_node,
-            nodes: Some(observed.nodes.clone()),
-            weights: observed.weights,
-        };
-        self.push_call(|| PricedCall { origin: origin(), price }, &context);
+        if is_recorded(operator, context.phase()) {
+            self.note_if_dry_run(&context);
+            let origin = origin_of(&context, Some(observed.nodes.clone()), weights);
+            let fingerprint = Fingerprint::new(Kind::Call).with(ptr::from_ref(operator)).with(part).with(tf32);
+            let fingerprint = fingerprint.with(origin.renumbered(self.start.renumbering())).with(&observed.values);
+            if self.repeat.advance(fingerprint).is_none() {
+                cold_path();
+                self.push_call(fingerprint, PricedCall { origin, price: self.price(&observed) });
+            }
+        }
+    }
+
+    /// The user's formula may give another price for the same call, so it runs each time.
+    #[inline(always)]
+    fn record_call_with_user_formula(&self, observed: ObservedCall<impl CallValues>) {
+        cold_path();
+        let ObservedCall { context, weights, .. } = observed;
+        let price = self.price(&observed).unpack(context.phase());
+        self.note_if_dry_run(&context);
+        self.record_priced(origin_of(&context, Some(observed.nodes), weights), price);
+    }
+
+    fn record_priced(&self, origin: CallOrigin, price: Price) {
+        let fingerprint =
+            Fingerprint::new(Kind::PricedCall).with(origin.renumbered(self.start.renumbering())).with(&price);
+        if self.repeat.advance(fingerprint).is_none() {
+            self.push_call(fingerprint, PricedCall { origin, price: PackedPrice::Other(Box::new(price)) });
+        }
+    }
+
+    #[inline(always)]
+    fn price(&self, observed: &ObservedCall<impl CallValues>) -> PackedPrice {
+        let ObservedCall { operator, context, part, tf32, .. } = *observed;
+        observed.values.read(|arguments, results| {
+            let (call, pricing) = (operator.call(arguments, results), &self.settings().pricing);
+            let dtype = compute_dtype(operator, &call, tf32);
+            let cost = pricing.cost(operator, &call, dtype).unwrap_or_else(|fault| {
+                self.fail(*fault);
+                None
+            });
+            let is_usual = !self.settings().runs_user_code() && pricing.is_charged_as_if_alone(&part);
+            match cost.filter(|cost| is_usual && cost.rebuild == 0).and_then(|cost| cost.work.try_into().ok()) {
+                Some(flops) => PackedPrice::Usual { operator, dtype, flops },
+                None => {
+                    let flops = cost.map(|cost| in_phase(cost, context.phase()));
+                    PackedPrice::Other(self.other_price(operator, &call, dtype, flops, part))
+                }
+            }
+        })
     }
 
     #[cold]
@@ -115,8 +147,8 @@ impl Count {
         flops: Option<Flops>,
         part: Part,
     ) -> Box<Price> {
-        let priced_at = self.settings.pricing.user_formula(operator).map(|formula| formula.at);
-        let needs_details = priced_at.is_some() || !self.settings.callbacks.is_empty();
+        let priced_at = self.settings().pricing.user_formula(operator).map(|formula| formula.at);
+        let needs_details = priced_at.is_some() || !self.settings().callbacks.is_empty();
         let details = needs_details.then(|| details_of(call, priced_at));
         Box::new(Price { operator: Cow::Borrowed(&operator.schema.name), dtype, flops, part, details })
     }
@@ -125,43 +157,58 @@ impl Count {
     ///
     /// Callbacks hear of each call with its FLOPs, so with any of those this waits for the mask's device.
     pub fn add_mask(&self, reading: MaskReading) -> Option<Part> {
-        self.state.lock().get().masks.add(reading, !self.settings.callbacks.is_empty())
+        self.state().masks.add(reading, !self.settings().callbacks.is_empty())
     }
 
     /// Measures one call of any operator.
     ///
     /// A peak depends on the order of all threads' calls. So unless the operator only views, take one lock to find the
     /// storages that have changed, record those, and call this.
-    #[inline]
+    #[inline(always)]
     pub fn record_measured(&self, call: &MeasuredCall<'_>) {
-        let event = || {
+        let MeasuredCall { operator, context, first_node, duration, tensors, is_grad_enabled } = *call;
+        let fingerprint = Fingerprint::new(Kind::Measured)
+            .with(ptr::from_ref(operator))
+            .with(self.start.renumbering().context(context))
+            .with(context.next_node.number.wrapping_sub(first_node))
+            .with((is_grad_enabled, discriminant(duration)))
+            .with(tensors);
+        match self.repeat.advance(fingerprint) {
+            Some(repeated) => repeated.set_nanoseconds(duration.on_host()),
+            None => self.record_new_measured(call, fingerprint),
+        }
+    }
+
+    #[inline(never)]
+    fn record_new_measured(&self, call: &MeasuredCall<'_>, fingerprint: Fingerprint) {
+        self.push_plain(fingerprint, || {
             let mut buffered = BufferedCall::new(call);
-            if self.settings.memory && !call.operator.only_views() {
-                buffered.add_storages(call.tensors, self.names.as_deref());
+            if self.settings().memory && !call.operator.only_views() {
+                buffered.add_storages(call.tensors, self.start.names.as_deref());
             }
-            Event::Plain(PlainEvent::Measured(buffered))
-        };
-        self.buffers.push(event, || self.merge());
+            PlainEvent::Measured(buffered)
+        });
     }
 
     /// Takes note of storages that were freed or resized after the last call that was recorded.
     #[inline]
     pub fn record_storage_changes(&self, changes: &[StorageChange]) {
         if !changes.is_empty() {
-            self.push(PlainEvent::StoragesChanged(SmallVec::from_slice(changes)));
+            self.record(Kind::StoragesChanged, changes, |changes| PlainEvent::StoragesChanged(changes.into()));
         }
     }
 
     /// Tells a count that measures memory of a module that a plan could checkpoint. Only forward matters.
     pub fn record_module(&self, event: ModuleEvent, context: Context) {
-        if self.settings.memory && context.running_node.is_none() {
-            self.push(PlainEvent::Module { event, thread: context.next_node.thread });
+        if self.settings().memory && context.running_node.is_none() {
+            let thread = context.next_node.thread;
+            self.record(Kind::Module, (event, thread), |(event, thread)| PlainEvent::Module { event, thread });
         }
     }
 
     /// Says what storages are for, for a front end that knows. Call it just before the end.
     pub fn name_storages(&self, names: StorageNames) {
-        self.push(PlainEvent::StoragesNamed(names));
+        self.record(Kind::StoragesNamed, names, PlainEvent::StoragesNamed);
     }
 
     /// Takes time in which the count was paused off its wall time. Call it just before the end.
@@ -175,28 +222,35 @@ impl Count {
             Phase::Forward => flops,
             phase => in_phase(Cost { work: flops.forward, rebuild: 0 }, phase),
         };
-        self.push_outside_call(operator, dtype, Some(flops), Some(at), context);
+        self.record_outside_call(operator, dtype, Some(flops), Some(at), context);
     }
 
     /// Counts a call that went around the dispatcher, with a formula of the user's that may panic.
     pub fn add_call(&self, operator: &str, dtype: Dtype, formula: impl Fn() -> u128, at: Location, context: Context) {
         let cost = user_cost(operator, at, formula).map_err(|fault| self.fail(*fault)).ok();
-        self.push_outside_call(operator, dtype, cost.map(|cost| in_phase(cost, context.phase())), Some(at), context);
+        self.record_outside_call(operator, dtype, cost.map(|cost| in_phase(cost, context.phase())), Some(at), context);
     }
 
     /// Lists as uncounted a call that went around the dispatcher.
     pub fn add_uncounted(&self, operator: &str, context: Context) {
-        self.push_outside_call(operator, Dtype::Other, None, None, context);
+        self.record_outside_call(operator, Dtype::Other, None, None, context);
     }
 
     /// Opens a scope inside the open ones. Dots separate levels.
     pub fn open_scope(&self, name: &str, at: Location, context: Context) {
-        self.push(PlainEvent::ScopeOpened { name: name.into(), at, now: context.next_node });
+        let now = context.next_node;
+        let facts = (name, at, self.start.renumbering().node(now));
+        self.record(Kind::ScopeOpened, facts, |_| PlainEvent::ScopeOpened { name: name.into(), at, now });
     }
 
     /// Closes the innermost scope.
     pub fn close_scope(&self, context: Context) {
-        self.push(PlainEvent::ScopeClosed { inner_scopes: 0, now: context.next_node });
+        self.record_closed_scope(0, context.next_node);
+    }
+
+    fn record_closed_scope(&self, inner_scopes: usize, now: NodeId) {
+        let facts = (inner_scopes, self.start.renumbering().node(now));
+        self.record(Kind::ScopeClosed, facts, |_| PlainEvent::ScopeClosed { inner_scopes, now });
     }
 
     /// Closes a scope while `inner_scopes` others are open inside it. [`finish`](Self::finish) then fails.
@@ -207,7 +261,7 @@ impl Count {
         innermost: (&str, Location),
         context: Context,
     ) {
-        self.push(PlainEvent::ScopeClosed { inner_scopes, now: context.next_node });
+        self.record_closed_scope(inner_scopes, context.next_node);
         self.fail(Fault::ScopeOrder { closed: (closed.0.into(), closed.1), open: (innermost.0.into(), innermost.1) });
     }
 
@@ -247,12 +301,12 @@ impl Count {
 
     /// Takes note that a named weight was the table of an embedding.
     pub fn record_embedding(&self, weight: u32) {
-        self.push(PlainEvent::UsedAsEmbedding { weight });
+        self.record(Kind::UsedAsEmbedding, weight, |weight| PlainEvent::UsedAsEmbedding { weight });
     }
 
     /// Says what else was seen of the named weights, so that the advice is true if no counted operator used one.
     pub fn record_sign_of_use(&self, sign: SignOfUse) {
-        self.push(PlainEvent::WeightsUsed(sign));
+        self.record(Kind::WeightsUsed, sign, PlainEvent::WeightsUsed);
     }
 
     /// Takes note that observing has failed, so some work may be missing.
@@ -262,8 +316,10 @@ impl Count {
 
     /// Puts parameters in a row, for a front end that knows its modules. Parameters with one `set` are the same
     /// weights in every report, so that a merge counts them once.
-    pub fn add_parameters(&self, path: Arc<str>, parameters: Parameters, set: u64) {
-        self.push(PlainEvent::ModuleParameters { path, parameters, set });
+    pub fn add_parameters(&self, path: &Arc<str>, parameters: Parameters, set: u64) {
+        self.record(Kind::ModuleParameters, (path, parameters, set), |(path, parameters, set)| {
+            PlainEvent::ModuleParameters { path: path.clone(), parameters, set }
+        });
     }
 
     /// Adds a problem that a front end has found. The message gives the fact and the fix.
@@ -291,15 +347,16 @@ impl Count {
     /// # Errors
     /// The rows cannot be trusted, or a strict count may be too low. The error holds the report.
     pub fn finish(&self, parameters: &[Parameters]) -> Result<Report, Error> {
-        if !self.settings.callbacks.is_empty() {
+        if !self.settings().callbacks.is_empty() {
             self.state().place_all();
             self.run_callbacks();
         }
         let is_dry_run = self.is_dry_run.load(Ordering::Relaxed);
-        let Outcome { mut report, overflow, device_failure } = self.merged().finish(parameters, is_dry_run);
+        let Outcome { mut report, overflow, device_failure } =
+            self.merged().finish(&self.start, parameters, is_dry_run);
         if let Some(message) = self.observer_failure.get().or(device_failure.as_ref()) {
             self.record_observer_failure(message);
-            problems::add_observer_failure(&mut report, message, self.started_at);
+            problems::add_observer_failure(&mut report, message, self.start.at);
         }
         match self.fault.get().map(|fault| (**fault).clone()).or(overflow).or_else(|| self.fault_if_strict(&report)) {
             Some(fault) => Err(fault.into_error(report)),
@@ -308,19 +365,23 @@ impl Count {
     }
 
     #[inline(always)]
-    fn push_call(&self, call: impl FnOnce() -> PricedCall, context: &Context) {
+    fn note_if_dry_run(&self, context: &Context) {
         if context.is_dry_run {
             cold_path();
             self.is_dry_run.store(true, Ordering::Relaxed);
         }
-        self.buffers.push(|| Event::Plain(PlainEvent::Call(call())), || self.merge());
-        if !self.settings.callbacks.is_empty() {
+    }
+
+    #[inline(always)]
+    fn push_call(&self, fingerprint: Fingerprint, call: PricedCall) {
+        self.push_plain(fingerprint, || PlainEvent::Call(call));
+        if !self.settings().callbacks.is_empty() {
             cold_path();
             self.run_callbacks();
         }
     }
 
-    fn push_outside_call(
+    fn record_outside_call(
         &self,
         operator: &str,
         dtype: Dtype,
@@ -328,21 +389,32 @@ impl Count {
         priced_at: Option<Location>,
         context: Context,
     ) {
-        let origin = CallOrigin {
-            phase: context.phase(),
-            thread: context.next_node.thread,
-            running_node: context.running_node,
-            nodes: None,
-            weights: UsedWeights::default(),
-        };
         let details = Some(Box::new(CallDetails { priced_at, input_shapes: vec![], output_shapes: vec![] }));
         let price = Price { operator: Cow::Owned(operator.into()), dtype, flops, part: Part::Whole, details };
-        self.push_call(|| PricedCall { origin, price: PackedPrice::Other(Box::new(price)) }, &context);
+        self.note_if_dry_run(&context);
+        self.record_priced(origin_of(&context, None, UsedWeights::default()), price);
     }
 
+    /// The `facts` must hold all that the event is made from.
     #[inline]
-    fn push(&self, event: impl Into<Event>) {
-        self.buffers.push(|| event.into(), || self.merge());
+    fn record<F: Hash>(&self, kind: Kind, facts: F, event: impl FnOnce(F) -> PlainEvent) {
+        let fingerprint = Fingerprint::new(kind).with(&facts);
+        if self.repeat.advance(fingerprint).is_none() {
+            cold_path();
+            self.push_plain(fingerprint, || event(facts));
+        }
+    }
+
+    #[inline(always)]
+    fn push_plain(&self, fingerprint: Fingerprint, event: impl FnOnce() -> PlainEvent) {
+        let buffered = || BufferedEvent { event: Event::Plain(event()), fingerprint: Some(fingerprint) };
+        self.buffers.push(buffered, || self.merge());
+    }
+
+    /// For an event that no count can repeat.
+    fn push(&self, event: Event) {
+        self.repeat.end();
+        self.buffers.push(|| BufferedEvent { event, fingerprint: None }, || self.merge());
     }
 
     #[cold]
@@ -352,12 +424,13 @@ impl Count {
 
     /// The state, with every event so far in it.
     fn state(&self) -> MappedMutexGuard<'_, CountState> {
-        MutexGuard::map(self.merged(), LazyState::get)
+        MutexGuard::map(self.merged(), |state| state.make_unrepeatable(&self.start))
     }
 
     fn merged(&self) -> MutexGuard<'_, LazyState> {
         let mut state = self.state.lock();
-        self.buffers.drain(|event| state.record(event));
+        state.repeated = self.repeat.end();
+        self.buffers.drain(|event| state.record(&self.start, event));
         self.wants_node_lifetimes.store(state.wants_node_lifetimes(), Ordering::Relaxed);
         state
     }
@@ -367,7 +440,7 @@ impl Count {
     fn run_callbacks(&self) {
         let ready = std::mem::take(&mut self.state().ready_for_callbacks);
         for event in &ready {
-            let faults = self.settings.callbacks.iter().filter_map(|callback| callback.run(event).err());
+            let faults = self.settings().callbacks.iter().filter_map(|callback| callback.run(event).err());
             faults.for_each(|fault| self.fail(*fault));
         }
     }
@@ -378,11 +451,17 @@ impl Count {
     }
 
     fn fault_if_strict(&self, report: &Report) -> Option<Fault> {
-        let at = self.started_at;
+        let at = self.start.at;
         let failed = self.observer_failure.get().map(|message| Fault::Observer { message: message.clone(), at });
         let uncounted = || (!report.uncounted().is_empty()).then_some(Fault::Uncounted { at });
-        failed.or_else(uncounted).filter(|_| self.settings.strict)
+        failed.or_else(uncounted).filter(|_| self.settings().strict)
     }
+}
+
+#[inline(always)]
+fn origin_of(context: &Context, nodes: Option<Range<u64>>, weights: UsedWeights) -> CallOrigin {
+    let Context { next_node, running_node, .. } = *context;
+    CallOrigin { phase: context.phase(), thread: next_node.thread, running_node, nodes, weights }
 }
 
 fn details_of(call: &Call<'_>, priced_at: Option<Location>) -> Box<CallDetails> {

@@ -1,21 +1,26 @@
 //! What a thread puts in its buffer. An event borrows nothing, so it can be placed and summed later.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 use smol_str::SmolStr;
-use tch_flops_report::{Dtype, Flops, Location, Parameters, Phase, build};
+use tch_flops_report::{Location, Parameters};
 
-use crate::call::Part;
 use crate::context::{NodeId, Renumbering};
 use crate::measure::{BufferedCall, ModuleEvent, StorageChange, StorageNames};
-use crate::observed::Operator;
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
+use crate::price::PackedPrice;
+use crate::repeat::Fingerprint;
 use crate::weight_names::SignOfUse;
 
 /// As many as fit in the room of a measured call.
 const FEW_CHANGES: usize = 6;
+
+pub(crate) struct BufferedEvent {
+    pub event: Event,
+    /// `None` unless the event is plain.
+    pub fingerprint: Option<Fingerprint>,
+}
 
 /// Each `now` is the id that the thread's next autograd node would have got.
 pub(crate) enum Event {
@@ -47,7 +52,7 @@ pub(crate) enum Event {
 }
 
 /// An event that holds all that it means, so that a later count can repeat it.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(crate) enum PlainEvent {
     Call(PricedCall),
     Measured(BufferedCall),
@@ -79,23 +84,13 @@ pub(crate) enum PlainEvent {
     },
 }
 
-impl From<PlainEvent> for Event {
-    fn from(event: PlainEvent) -> Self {
-        Self::Plain(event)
-    }
-}
-
 impl PlainEvent {
     #[inline]
     pub fn renumber(&mut self, renumbering: Renumbering) {
         match self {
-            Self::Call(PricedCall { origin, .. }) => {
-                origin.running_node.iter_mut().for_each(|node| renumbering.apply(node));
-                let numbers = origin.nodes.iter_mut().flat_map(|nodes| [&mut nodes.start, &mut nodes.end]);
-                numbers.for_each(|number| renumbering.apply_to_number(origin.thread, number));
-            }
+            Self::Call(PricedCall { origin, .. }) => *origin = origin.renumbered(renumbering),
             Self::Measured(call) => call.renumber(renumbering),
-            Self::ScopeOpened { now, .. } | Self::ScopeClosed { now, .. } => renumbering.apply(now),
+            Self::ScopeOpened { now, .. } | Self::ScopeClosed { now, .. } => *now = renumbering.node(*now),
             Self::StoragesChanged(_)
             | Self::StoragesNamed(_)
             | Self::Module { .. }
@@ -111,55 +106,8 @@ impl PlainEvent {
     }
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(crate) struct PricedCall {
     pub origin: CallOrigin,
     pub price: PackedPrice,
-}
-
-/// What a call is charged.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Price {
-    /// Borrowed from the dispatcher's operators, and owned for work that the user added.
-    pub operator: Cow<'static, Arc<str>>,
-    pub dtype: Dtype,
-    /// `None` if it is uncounted.
-    pub flops: Option<Flops>,
-    pub part: Part,
-    pub details: Option<Box<CallDetails>>,
-}
-
-/// A [`Price`] in a fifth of the room, since large events push a small step's tensors out of the CPU's caches.
-#[derive(Clone, PartialEq)]
-pub(crate) enum PackedPrice {
-    /// Of a call that stands alone, has no details, and whose FLOPs are all of its own phase.
-    Usual {
-        operator: &'static Operator,
-        dtype: Dtype,
-        flops: u64,
-    },
-    Other(Box<Price>),
-}
-
-impl PackedPrice {
-    /// It can be unpacked only once.
-    #[inline]
-    pub fn unpack(&mut self, phase: Phase) -> Price {
-        match self {
-            &mut Self::Usual { operator, dtype, flops } => {
-                let (operator, flops) = (Cow::Borrowed(&operator.schema.name), build::flops_in(phase, flops.into()));
-                Price { operator, dtype, flops: Some(flops), part: Part::Whole, details: None }
-            }
-            Self::Other(price) => Price { operator: price.operator.clone(), details: price.details.take(), ..**price },
-        }
-    }
-}
-
-/// What only errors and callbacks need.
-#[derive(Clone, PartialEq)]
-pub(crate) struct CallDetails {
-    /// Where the user gave its formula or its FLOPs.
-    pub priced_at: Option<Location>,
-    pub input_shapes: Vec<Vec<i64>>,
-    pub output_shapes: Vec<Vec<i64>>,
 }

@@ -1,153 +1,137 @@
 //! What a thread's last count was told, and the report that came of it.
 //!
 //! A report depends on nothing else. So a count that is told the same, as most steps of a training loop are, need not
-//! place and sum it again. Only its times are new.
+//! price, place and sum it again. Only its times are new.
 
 use std::cell::Cell;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tch_flops_report::{Causal, Location, Parameters, Report};
 
-use crate::context::{NodeId, Renumbering};
+use crate::context::Renumbering;
 use crate::event::PlainEvent;
-use crate::measure::{BufferedCall, Retiming};
+use crate::measure::Retiming;
+use crate::repeat::{Expected, Fingerprint};
+use crate::start::Start;
 use crate::weight_names::WeightNames;
 
-/// This bounds the memory that a thread keeps, to under 2 MB. A step with more events is seldom a quick one.
+/// This bounds the memory that a thread keeps, to about 2 MB. A step with more events is seldom a quick one.
 const MOST_EVENTS: usize = 8192;
-/// Steps differ in the numbers of their nodes, so each is kept as if its first had this one. No thread gets this far.
-const FIRST_NODE: u64 = 1 << 62;
 
 thread_local! {
     static LAST: Cell<Option<Box<LastCount>>> = const { Cell::new(None) };
 }
 
 /// What a report depends on that is known when its count starts.
-pub(crate) struct Start {
-    /// It keeps the address from going to other names.
-    pub names: Option<Weak<WeightNames>>,
-    pub causal: Causal,
-    pub has_time: bool,
-    pub has_memory: bool,
-    pub at: Location,
-    pub first_node: NodeId,
+#[derive(PartialEq)]
+struct Conditions {
+    address_of_names: Option<usize>,
+    causal: Causal,
+    has_time: bool,
+    has_memory: bool,
+    at: Location,
+    thread: u64,
 }
 
-impl Start {
-    fn is_like(&self, other: &Self) -> bool {
-        let compared = |Self { names, causal, has_time, has_memory, at, first_node }: &Self| {
-            (names.as_ref().map(Weak::as_ptr), *causal, *has_time, *has_memory, *at, first_node.thread)
-        };
-        compared(self) == compared(other)
-    }
-
-    /// From the count's own numbers to those that its events are kept with.
-    fn renumbering(&self) -> Renumbering {
-        Renumbering { thread: self.first_node.thread, from: self.first_node.number, to: FIRST_NODE }
+impl Conditions {
+    fn of(Start { settings, names, first_node, at }: &Start) -> Self {
+        Self {
+            address_of_names: names.as_ref().map(|names| Arc::as_ptr(names).addr()),
+            causal: settings.causal(),
+            has_time: settings.time,
+            has_memory: settings.memory,
+            at: *at,
+            thread: first_node.thread,
+        }
     }
 }
 
 /// A report, with what it depends on that is known only when its count ends.
-struct End {
-    parameters: Vec<Parameters>,
-    is_dry_run: bool,
-    report: Report,
+pub(crate) struct End {
+    pub parameters: Vec<Parameters>,
+    pub is_dry_run: bool,
+    pub report: Report,
     /// `None` if the report has no time.
-    retiming: Option<Retiming>,
+    pub retiming: Option<Retiming>,
 }
 
 /// Once the running count differs from the last one, it writes its own events in place of the rest.
 pub(crate) struct LastCount {
-    start: Start,
-    events: Vec<PlainEvent>,
-    /// How many of those the running count has repeated.
-    repeated: usize,
-    /// The new times of the measured calls among those.
-    times: Vec<u64>,
+    conditions: Conditions,
+    /// It keeps the address from going to other names.
+    _names: Option<Weak<WeightNames>>,
+    /// Their nodes have the numbers by which counts are compared.
+    events: Vec<(Fingerprint, PlainEvent)>,
+    /// One for each event, when the running count started.
+    expected: Arc<[Expected]>,
     end: Option<End>,
 }
 
 impl LastCount {
     /// Takes this thread's. It is empty if that count started otherwise.
-    pub fn take(start: Start) -> Box<Self> {
-        match LAST.try_with(Cell::take).ok().flatten() {
-            Some(mut last) => {
-                if !last.start.is_like(&start) {
-                    last.events.clear();
-                    last.end = None;
-                }
-                (last.start, last.repeated) = (start, 0);
-                last.times.clear();
-                last
+    pub fn take(start: &Start) -> Box<Self> {
+        let (conditions, last) = (Conditions::of(start), LAST.try_with(Cell::take).ok().flatten());
+        match last {
+            Some(last) if last.conditions == conditions => last,
+            other => {
+                let mut events = other.map(|other| other.events).unwrap_or_default();
+                events.clear();
+                let _names = start.names.as_ref().map(Arc::downgrade);
+                Box::new(Self { conditions, _names, events, expected: Arc::default(), end: None })
             }
-            None => Box::new(Self { start, events: Vec::new(), repeated: 0, times: Vec::new(), end: None }),
         }
     }
 
-    /// Whether the event is the last count's next one, but for its time. If so, it must not be read again.
-    #[inline]
-    pub fn repeat(&mut self, event: &mut PlainEvent) -> bool {
-        let Some(next) = self.events.get_mut(self.repeated) else { return false };
-        event.renumber(self.start.renumbering());
-        if let (PlainEvent::Measured(earlier), Some(call)) = (&mut *next, event.measured_call()) {
-            earlier.take_time_of(call);
-        }
-        if next == event {
-            self.repeated += 1;
-            self.times.extend(event.measured_call().and_then(BufferedCall::time_in_a_row));
-            return true;
-        }
-        event.renumber(self.start.renumbering().reversed());
-        false
+    pub fn expected(&self) -> Arc<[Expected]> {
+        self.expected.clone()
     }
 
-    /// Forgets what the running count has not repeated, and gives the events that it has.
-    pub fn stop_repeating(&mut self) -> impl Iterator<Item = PlainEvent> {
-        let renumbering = self.start.renumbering().reversed();
-        self.events.truncate(self.repeated);
+    /// Forgets all but the first `repeated` events, and gives those as the running count has had them.
+    pub fn keep_first(&mut self, repeated: usize, renumbering: Renumbering) -> impl Iterator<Item = PlainEvent> {
+        self.events.truncate(repeated);
         self.end = None;
-        self.events.iter().cloned().map(move |mut event| {
-            event.renumber(renumbering);
+        self.events.iter().zip(&*self.expected).map(move |((_, event), expected)| {
+            let mut event = event.clone();
+            event.renumber(renumbering.reversed());
+            if let PlainEvent::Measured(call) = &mut event {
+                call.set_time_on_host(expected.nanoseconds());
+            }
             event
         })
     }
 
     /// Adds an event of a count that has stopped repeating. False if no later count can repeat that one now.
     #[inline]
-    pub fn add(&mut self, event: &PlainEvent) -> bool {
-        if self.events.len() == MOST_EVENTS || event.measured_call().is_some_and(BufferedCall::is_timed_by_a_device) {
+    pub fn add(&mut self, fingerprint: Fingerprint, event: &PlainEvent, renumbering: Renumbering) -> bool {
+        if self.events.len() == MOST_EVENTS || event.measured_call().is_some_and(|call| call.is_timed_by_a_device()) {
             return false;
         }
-        self.events.push_mut(event.clone()).renumber(self.start.renumbering());
+        self.events.push_mut((fingerprint, event.clone())).1.renumber(renumbering);
         true
     }
 
     /// The last count's report with the new times, if the running count has repeated all of it and ends alike.
     pub fn repeated_report(
         &mut self,
+        repeated: usize,
         parameters: &[Parameters],
         is_dry_run: bool,
         wall_time: impl FnOnce() -> Duration,
     ) -> Option<Report> {
         let is_alike = |end: &&mut End| end.parameters == parameters && end.is_dry_run == is_dry_run;
-        let end = self.end.as_mut().filter(|_| self.repeated == self.events.len()).filter(is_alike)?;
+        let end = self.end.as_mut().filter(|_| repeated == self.events.len()).filter(is_alike)?;
         if let Some(retiming) = &mut end.retiming {
-            let calls = self.events.iter().filter_map(PlainEvent::measured_call);
-            retiming.apply(&mut end.report, calls, &self.times, wall_time());
+            let calls = self.events.iter().map(|(_, event)| event.measured_call());
+            retiming.apply(&mut end.report, calls, &self.expected, wall_time());
         }
         Some(end.report.clone())
     }
 
-    /// Gives it the report of a count that has stopped repeating.
-    pub fn set_report(
-        &mut self,
-        parameters: &[Parameters],
-        is_dry_run: bool,
-        report: &Report,
-        retiming: Option<Retiming>,
-    ) {
-        self.end = Some(End { parameters: parameters.to_vec(), is_dry_run, report: report.clone(), retiming });
+    /// Ends a count that has stopped repeating.
+    pub fn set_end(&mut self, end: End) {
+        self.expected = self.events.iter().map(|&(fingerprint, _)| Expected::new(fingerprint)).collect();
+        self.end = Some(end);
     }
 
     /// Leaves it for this thread's next count.

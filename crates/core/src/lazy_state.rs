@@ -1,18 +1,15 @@
 //! A count's state, which is made only once the count differs from its thread's last one.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tch_flops_report::build::Fault;
-use tch_flops_report::{Location, Parameters, ProblemKind, Report};
+use tch_flops_report::{Parameters, ProblemKind, Report};
 
-use crate::context::NodeId;
-use crate::event::Event;
-use crate::last_count::{LastCount, Start};
+use crate::event::{BufferedEvent, Event};
+use crate::last_count::{End, LastCount};
 use crate::problems;
-use crate::settings::Settings;
+use crate::start::Start;
 use crate::state::CountState;
-use crate::weight_names::WeightNames;
 
 /// What a count's events come to.
 pub(crate) struct Outcome {
@@ -24,67 +21,46 @@ pub(crate) struct Outcome {
 }
 
 pub(crate) struct LazyState {
-    settings: Arc<Settings>,
-    names: Option<Arc<WeightNames>>,
-    first_node: NodeId,
-    started_at: Location,
-    /// `None` unless time is measured.
-    started: Option<Instant>,
-    /// `None` while the count repeats the last one.
+    /// What the wall time is counted from. `None` unless time is measured.
+    wall_start: Option<Instant>,
+    /// `None` while the count has only repeated the last one.
     state: Option<Box<CountState>>,
     /// `None` once the report may depend on more than plain events.
     last_count: Option<Box<LastCount>>,
+    /// How many of that one's events the count has repeated. It must be set before any other event is recorded.
+    pub repeated: usize,
 }
 
 impl LazyState {
-    pub fn new(settings: Arc<Settings>, names: Option<Arc<WeightNames>>, first_node: NodeId, at: Location) -> Self {
-        let start = Start {
-            names: names.as_ref().map(Arc::downgrade),
-            causal: settings.causal(),
-            has_time: settings.time,
-            has_memory: settings.memory,
-            at,
-            first_node,
+    pub fn new(start: &Start, last_count: Option<Box<LastCount>>) -> Self {
+        Self { wall_start: start.settings.time.then(Instant::now), state: None, last_count, repeated: 0 }
+    }
+
+    #[inline]
+    pub fn record(&mut self, start: &Start, BufferedEvent { event, fingerprint }: &mut BufferedEvent) {
+        self.get_or_make(start);
+        let is_kept = match (&mut self.last_count, &*event, *fingerprint) {
+            (Some(last_count), Event::Plain(plain), Some(fingerprint)) => {
+                last_count.add(fingerprint, plain, start.renumbering())
+            }
+            _ => false,
         };
-        let (last_count, started) = (Some(LastCount::take(start)), settings.time.then(Instant::now));
-        Self { settings, names, first_node, started_at: at, started, state: None, last_count }
-    }
-
-    #[inline]
-    pub fn record(&mut self, event: &mut Event) {
-        if let (None, Some(last_count), Event::Plain(plain)) = (&self.state, &mut self.last_count, &mut *event)
-            && last_count.repeat(plain)
-        {
-            return;
+        if !is_kept && self.last_count.is_some() {
+            self.make_unrepeatable(start);
         }
-        self.record_new(event);
+        self.get_or_make(start).record(event);
     }
 
-    #[inline(never)]
-    fn record_new(&mut self, event: &mut Event) {
-        self.made();
-        let cannot_keep_it =
-            |last_count: &mut LastCount| !matches!(event, Event::Plain(plain) if last_count.add(plain));
-        if self.last_count.as_deref_mut().is_some_and(cannot_keep_it) {
-            self.get();
-        }
-        self.made().record(event);
-    }
-
-    /// The state, for a use that is no event. The next count cannot repeat this one then.
-    pub fn get(&mut self) -> &mut CountState {
-        self.made().measurer.iter_mut().for_each(|measurer| measurer.give_up_retiming());
+    /// Gives the state for a use that is no event, which the next count could not repeat.
+    pub fn make_unrepeatable(&mut self, start: &Start) -> &mut CountState {
+        self.get_or_make(start).measurer.iter_mut().for_each(|measurer| measurer.give_up_retiming());
         self.last_count = None;
-        self.made()
+        self.get_or_make(start)
     }
 
     #[inline]
-    fn made(&mut self) -> &mut CountState {
-        let Self { settings, names, first_node, started_at, state, last_count, .. } = self;
-        state.get_or_insert_with(|| {
-            let new = CountState::new(settings, names.clone(), *first_node, *started_at);
-            with_repeated_events(Box::new(new), last_count.as_deref_mut())
-        })
+    fn get_or_make(&mut self, start: &Start) -> &mut CountState {
+        self.state.get_or_insert_with(|| state_after_repeating(start, self.last_count.as_deref_mut(), self.repeated))
     }
 
     /// A count that wants them is not left for the next to repeat, so one that repeats wants none.
@@ -93,38 +69,37 @@ impl LazyState {
     }
 
     pub fn leave_out_time(&mut self, paused: Duration) {
-        self.started = self.started.map(|started| started + paused);
+        self.wall_start = self.wall_start.map(|wall_start| wall_start + paused);
     }
 
     fn wall_time(&self) -> impl FnOnce() -> Duration + use<> {
-        let started = self.started;
-        move || started.map(|started| started.elapsed()).unwrap_or_default()
+        let wall_start = self.wall_start;
+        move || wall_start.map(|wall_start| wall_start.elapsed()).unwrap_or_default()
     }
 
     /// `parameters` has the size of each named weight.
-    pub fn finish(&mut self, parameters: &[Parameters], is_dry_run: bool) -> Outcome {
-        let wall_time = self.wall_time();
-        let repeated =
-            self.last_count.as_mut().and_then(|last| last.repeated_report(parameters, is_dry_run, wall_time));
-        let outcome = match repeated {
+    pub fn finish(&mut self, start: &Start, parameters: &[Parameters], is_dry_run: bool) -> Outcome {
+        let (wall_time, last) = (self.wall_time(), self.last_count.as_mut());
+        let outcome = match last.and_then(|last| last.repeated_report(self.repeated, parameters, is_dry_run, wall_time))
+        {
             Some(report) => Outcome { report, overflow: None, device_failure: None },
-            None => self.work_out(parameters, is_dry_run),
+            None => self.work_out(start, parameters, is_dry_run),
         };
         self.last_count.take().into_iter().for_each(LastCount::put_back);
         outcome
     }
 
     #[inline(never)]
-    fn work_out(&mut self, parameters: &[Parameters], is_dry_run: bool) -> Outcome {
-        let (names, started_at, wall_time) = (self.names.clone(), self.started_at, self.wall_time());
-        let state = self.made();
+    fn work_out(&mut self, start: &Start, parameters: &[Parameters], is_dry_run: bool) -> Outcome {
+        let wall_time = self.wall_time();
+        let state = self.get_or_make(start);
         state.place_all();
         let wants_node_lifetimes = state.wants_node_lifetimes();
         let mut measured = state.measurer.take().map(|measurer| measurer.finish(wall_time));
         let device_failure = measured.as_mut().and_then(|measured| measured.failure.take());
         let retiming = measured.as_mut().and_then(|measured| measured.retiming.take());
         let mut report = state.report(parameters, measured, is_dry_run);
-        problems::add(&mut report, state, names.as_deref(), started_at);
+        problems::add(&mut report, state, start.names.as_deref(), start.at);
         let overflow = state.overflow.take();
         // A step that repeats a first one is no first step.
         let is_cold = report.problems().iter().any(|problem| problem.kind() == ProblemKind::ColdStep);
@@ -132,15 +107,16 @@ impl LazyState {
             self.last_count = None;
         }
         if let Some(last_count) = &mut self.last_count {
-            last_count.set_report(parameters, is_dry_run, &report, retiming);
+            last_count.set_end(End { parameters: parameters.to_vec(), is_dry_run, report: report.clone(), retiming });
         }
         Outcome { report, overflow, device_failure }
     }
 }
 
 #[inline(never)]
-fn with_repeated_events(mut state: Box<CountState>, last_count: Option<&mut LastCount>) -> Box<CountState> {
-    let repeated = last_count.into_iter().flat_map(LastCount::stop_repeating);
-    repeated.for_each(|event| state.record(&mut Event::Plain(event)));
+fn state_after_repeating(start: &Start, last_count: Option<&mut LastCount>, repeated: usize) -> Box<CountState> {
+    let mut state = Box::new(CountState::new(start));
+    let events = last_count.into_iter().flat_map(|last_count| last_count.keep_first(repeated, start.renumbering()));
+    events.for_each(|event| state.record(&mut Event::Plain(event)));
     state
 }

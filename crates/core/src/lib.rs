@@ -12,7 +12,7 @@
 //!
 //! count.open_scope("attn", build::caller(), now);
 //! let arguments = [Value::dense(&[4, 8], Dtype::Fp32), Value::dense(&[8, 16], Dtype::Fp32)];
-//! count.record_call(&ObservedCall::new(mm, &arguments, &[], now));
+//! count.record_call(ObservedCall::new(mm, &arguments, &[], now));
 //! count.close_scope(now);
 //!
 //! let report = count.finish(&[])?;
@@ -28,6 +28,7 @@
 mod call;
 mod context;
 mod panic_message;
+mod repeat;
 mod tensor_spec;
 mod tree;
 
@@ -40,11 +41,14 @@ mod observed;
 
 mod callback;
 mod place;
+mod price;
 mod pricing;
 
 mod event;
 mod settings;
 mod sum;
+
+mod start;
 
 mod buffers;
 mod last_count;
@@ -70,7 +74,7 @@ pub use measure::{
     Access, AnyOperator, DeviceName, DeviceTimer, Duration, MeasuredCall, ModuleEvent, StorageChange, StorageId,
     StorageNames, TensorUse,
 };
-pub use observed::{ObservedCall, Operator, Tf32, UsedWeights};
+pub use observed::{CallValues, ObservedCall, Operator, Tf32, UsedWeights};
 pub use panic_message::panic_message;
 pub use place::{NodeLifetime, ReplayLog};
 pub use settings::Settings;

@@ -1,5 +1,6 @@
 //! What the observer knows of one operator call.
 
+use std::hash::Hash;
 use std::ops::Range;
 
 use crate::call::{Call, Part, Schema, Value};
@@ -14,14 +15,6 @@ pub struct Operator {
     pub schema: Schema,
     /// Whether it is counted, and how.
     pub class: Class,
-}
-
-/// Each overload is made once, so it is equal only to itself.
-impl PartialEq for Operator {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other)
-    }
 }
 
 impl Operator {
@@ -44,7 +37,7 @@ impl Operator {
 
 /// What decides whether a call's 32-bit work runs as TF32. The default is that of a CPU.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
 pub struct Tf32 {
     /// Whether cuBLAS may round.
     pub cublas: bool,
@@ -59,7 +52,7 @@ pub struct Tf32 {
 }
 
 /// The named weights that a call's arguments are, or were computed from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct UsedWeights {
     /// The last operand that is a named weight.
     pub operand: Option<WeightOrigin>,
@@ -67,13 +60,25 @@ pub struct UsedWeights {
     pub bias: Option<WeightOrigin>,
 }
 
+/// A call's arguments and results, in a front end's own form. Their hash must cover all that reading them gives.
+pub trait CallValues: Hash {
+    /// Gives `work` the arguments, and then the results.
+    fn read<T>(&self, work: impl FnOnce(&[Value<'_>], &[Value<'_>]) -> T) -> T;
+}
+
+impl CallValues for [&[Value<'_>]; 2] {
+    fn read<T>(&self, work: impl FnOnce(&[Value<'_>], &[Value<'_>]) -> T) -> T {
+        work(self[0], self[1])
+    }
+}
+
 /// An operator call that has succeeded.
 #[derive(Clone, Debug)]
-pub struct ObservedCall<'a> {
+pub struct ObservedCall<V> {
     /// What ran.
     pub operator: &'static Operator,
     /// Its arguments and results.
-    pub call: Call<'a>,
+    pub values: V,
     /// The thread that ran it.
     pub context: Context,
     /// The numbers of the autograd nodes that it made.
@@ -86,7 +91,7 @@ pub struct ObservedCall<'a> {
     pub weights: UsedWeights,
 }
 
-impl<'a> ObservedCall<'a> {
+impl<'a> ObservedCall<[&'a [Value<'a>]; 2]> {
     /// A call that stands alone, made no node and used no named weight.
     pub fn new(
         operator: &'static Operator,
@@ -96,7 +101,7 @@ impl<'a> ObservedCall<'a> {
     ) -> Self {
         Self {
             operator,
-            call: operator.call(arguments, results),
+            values: [arguments, results],
             context,
             nodes: context.next_node.number..context.next_node.number,
             part: Part::Whole,

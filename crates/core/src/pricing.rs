@@ -32,13 +32,6 @@ pub(crate) struct Pricing {
 }
 
 impl Pricing {
-    /// Whether the call is work that this count records at all.
-    #[inline]
-    pub fn covers(&self, operator: &Operator, phase: Phase) -> bool {
-        let is_free_here = matches!(operator.class, Class::CountedInBackward(_)) && phase != Phase::Backward;
-        !is_free_here || self.user_formula(operator).is_some()
-    }
-
     #[inline]
     pub fn user_formula(&self, operator: &Operator) -> Option<&UserFormula> {
         if self.user_formulas.is_empty() { None } else { self.look_up_user_formula(operator) }
@@ -79,6 +72,12 @@ impl Pricing {
         }
         Ok(found)
     }
+}
+
+/// Whether a call with no formula of the user's is work that a count records at all.
+#[inline]
+pub(crate) fn is_recorded(operator: &Operator, phase: Phase) -> bool {
+    phase == Phase::Backward || !matches!(operator.class, Class::CountedInBackward(_))
 }
 
 /// Runs a formula of the user's, which was given `at` that place.

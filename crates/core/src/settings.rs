@@ -50,6 +50,7 @@ impl Settings {
     }
 
     /// Whether the user gave a formula for the operator. A count then sees it whole, and not its parts.
+    #[inline]
     pub fn has_user_formula(&self, operator: &Operator) -> bool {
         self.pricing.user_formula(operator).is_some()
     }

@@ -9,16 +9,17 @@ use tch_flops_report::{Causal, Dtype, Flops, Location, Parameters, Phase, Proble
 use crate::call::Part;
 use crate::callback::OperatorEvent;
 use crate::context::NodeId;
-use crate::event::{CallDetails, Event, PlainEvent, Price, PricedCall};
+use crate::event::{Event, PlainEvent, PricedCall};
 use crate::formula::as_part;
 use crate::masks::Masks;
 use crate::measure::{BufferedCall, Measured, Measurer};
 use crate::place::{Destination, PlacedRow, Placer, WeightsByRow};
-use crate::settings::Settings;
+use crate::price::{CallDetails, Price};
+use crate::start::Start;
 use crate::sum::{Calls, Sums, Work};
 use crate::tree::{RowId, parts};
 use crate::waiting::{Waiting, WaitingWork};
-use crate::weight_names::{SignOfUse, WeightNames};
+use crate::weight_names::SignOfUse;
 
 /// The rows that a count with no names has room for at first: a small model's, for which growing would show.
 const FEW_ROWS: usize = 64;
@@ -51,11 +52,11 @@ pub(crate) struct CountState {
 }
 
 impl CountState {
-    pub fn new(settings: &Settings, names: Option<Arc<WeightNames>>, start: NodeId, started_at: Location) -> Self {
+    pub fn new(&Start { ref settings, ref names, first_node, at }: &Start) -> Self {
         let rows = names.as_ref().map_or(FEW_ROWS, |names| names.tree.len());
         Self {
-            measurer: settings.measures().then(|| Box::new(Measurer::new(settings, names.clone(), start))),
-            placer: Placer::new(names, start),
+            measurer: settings.measures().then(|| Box::new(Measurer::new(settings, names.clone(), first_node))),
+            placer: Placer::new(names.clone(), first_node),
             waiting: Waiting::default(),
             sums: Sums::with_capacity(rows),
             masks: Masks::default(),
@@ -63,7 +64,7 @@ impl CountState {
             has_forward_in_optimizer: false,
             causal: settings.causal(),
             has_callbacks: !settings.callbacks.is_empty(),
-            started_at,
+            started_at: at,
             total: Flops::default(),
             ready_for_callbacks: Vec::new(),
             overflow: None,

@@ -34,7 +34,7 @@ pub enum ParameterRule {
 }
 
 /// What a count has seen of its named weights, apart from counted operators.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SignOfUse {
     /// Nothing suggests that these are the weights of the model that ran.
     None,

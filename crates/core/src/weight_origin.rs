@@ -22,7 +22,7 @@ enum Derivation {
 /// The named weight that a tensor is, or was computed from.
 ///
 /// Its parts are packed in one word, since every call carries some, and a struct is copied field by field.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WeightOrigin(NonZeroU64);
 
 // From the lowest bit: the weight, its shared levels plus one or else 0, and its derivation.
@@ -101,10 +101,11 @@ impl WeightOrigin {
     }
 
     /// The origin that names a call's row: the first of those that are least likely to be an activation.
-    #[inline]
-    pub fn surest(candidates: impl IntoIterator<Item = Self>) -> Option<Self> {
+    #[inline(always)]
+    pub fn surest(candidates: impl IntoIterator<Item = impl Into<Option<Self>>>) -> Option<Self> {
         let mut surest: Option<Self> = None;
         for candidate in candidates {
+            let Some(candidate) = candidate.into() else { continue };
             if candidate.is_itself() {
                 return Some(candidate);
             }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tch_flops_core::{BoundFormula, Call, Context, Count, ObservedCall, Operator, Part, UsedWeights, WeightOrigin};
+use tch_flops_core::{
+    BoundFormula, Call, CallValues, Context, Count, ObservedCall, Operator, Part, UsedWeights, WeightOrigin,
+};
 use tch_flops_report::{Causal, Phase};
 
 use crate::ffi::{self, Callbacks, Opaque, Text};
@@ -11,7 +13,7 @@ use crate::mask::read_mask;
 use crate::measured_calls::{describe_measured, measured};
 use crate::registry::{self, ObservedCount, contained};
 use crate::tensor::TensorRef;
-use crate::values::{FEW_ARGUMENTS, with_values};
+use crate::values::{FEW_ARGUMENTS, RawValues};
 use crate::weights::WeightFinder;
 
 pub(crate) const CALLBACKS: Callbacks = Callbacks {
@@ -40,53 +42,56 @@ impl<'a> CallReader<'a> {
     fn read_and_deliver(&self, observed: &ObservedCount) -> bool {
         let finder = observed.weights.as_ref().filter(|_| Context::from(self.raw.context).phase() != Phase::Backward);
         let weights = finder.map(|finder| self.weights(finder)).unwrap_or_default();
-        // SAFETY: this type's invariant.
-        unsafe {
-            with_values::<FEW_ARGUMENTS, _>(self.raw.arguments, |arguments| {
-                with_values::<1, _>(self.raw.results, |results| {
-                    self.deliver(self.operator.call(arguments, results), weights, observed);
-                });
-            });
-        }
-        observed.count.wants_node_lifetimes() && self.raw.first_node < self.raw.end_node
+        let (operator, count, tf32) = (self.operator, &observed.count, self.raw.tf32);
+        let _isolation = observed.isolation_for_user_code();
+        let (context, nodes) = (self.raw.context.into(), self.raw.first_node..self.raw.end_node);
+        let (values, part) = (self.values(), self.part(count));
+        count.record_call(ObservedCall { operator, values, context, nodes, part, tf32, weights });
+        observed.clock.note_gpu(self.raw.gpu);
+        count.wants_node_lifetimes() && self.raw.first_node < self.raw.end_node
     }
 
     #[inline(always)]
-    fn deliver(&self, call: Call<'_>, weights: UsedWeights, observed: &ObservedCount) {
-        let (operator, count) = (self.operator, &observed.count);
-        let _isolation = observed.isolation_for_user_code();
-        let masked =
-            if count.settings().causal() == Causal::Unmasked { self.part_under_its_mask(count, call) } else { None };
-        let (part, tf32) = (masked.unwrap_or_else(|| self.part(call)), self.raw.tf32);
-        let (context, nodes) = (self.raw.context.into(), self.raw.first_node..self.raw.end_node);
-        count.record_call(&ObservedCall { operator, call, context, nodes, part, tf32, weights });
-        observed.clock.note_gpu(self.raw.gpu);
+    fn values(&self) -> RawValues<'a> {
+        // SAFETY: this type's invariant.
+        unsafe { RawValues::new(self.raw.arguments, self.raw.results) }
+    }
+
+    #[inline(always)]
+    fn part(&self, count: &Count) -> Part {
+        if count.settings().causal() == Causal::Unmasked
+            && let Some(part) = self.part_under_its_mask(count)
+        {
+            return part;
+        }
+        let enclosing = self.raw.enclosing;
+        match (enclosing.complex_part, enclosing.causal_lengths, enclosing.head_size) {
+            (0, [0, _], 0) => Part::Whole,
+            (part @ 1.., ..) => Part::ComplexConvolution { is_first: part == 1 },
+            (_, lengths @ [queries, keys], _) if queries > 0 && keys > 0 => Part::CausalAttention(lengths),
+            (.., size @ 1..) => self.padded_heads(size).unwrap_or(Part::Whole),
+            _ => Part::Whole,
+        }
     }
 
     #[cold]
-    fn part_under_its_mask(&self, count: &Count, call: Call<'_>) -> Option<Part> {
+    fn part_under_its_mask(&self, count: &Count) -> Option<Part> {
         if count.settings().has_user_formula(self.operator) {
             return None;
         }
         // SAFETY: this type's invariant.
-        count.add_mask(unsafe { read_mask(self.raw, self.operator, call) }?)
-    }
-
-    #[inline]
-    fn part(&self, call: Call<'_>) -> Part {
-        let ffi::Enclosing { complex_part, causal_lengths: [queries, _], head_size, .. } = *self.raw.enclosing;
-        if i64::from(complex_part) | queries | head_size == 0 { Part::Whole } else { self.part_of_a_composite(&call) }
+        count.add_mask(self.read(|call| unsafe { read_mask(self.raw, self.operator, call) })?)
     }
 
     #[cold]
-    fn part_of_a_composite(&self, call: &Call<'_>) -> Part {
-        let enclosing = self.raw.enclosing;
-        match (enclosing.complex_part, enclosing.causal_lengths, enclosing.head_size) {
-            (part @ 1.., ..) => Part::ComplexConvolution { is_first: part == 1 },
-            (_, lengths @ [queries, keys], _) if queries > 0 && keys > 0 => Part::CausalAttention(lengths),
-            (.., size @ 1..) => padded_heads(call, size).unwrap_or(Part::Whole),
-            _ => Part::Whole,
-        }
+    fn padded_heads(&self, size: i64) -> Option<Part> {
+        let padded = self.read(|call| call.shape("query")?.last().copied())?;
+        (padded > size && self.operator.schema.name.contains("flash_attention"))
+            .then_some(Part::PaddedHeads { size, padded })
+    }
+
+    fn read<T>(&self, work: impl FnOnce(Call<'_>) -> T) -> T {
+        self.values().read(|arguments, results| work(self.operator.call(arguments, results)))
     }
 
     #[inline(always)]
@@ -94,7 +99,10 @@ impl<'a> CallReader<'a> {
         let Some(formula) = self.operator.class.formula() else {
             return UsedWeights { operand: self.first_weight(finder), bias: None };
         };
-        let operands = formula.operands.iter().rev().filter_map(|&position| self.weight_at(position, finder));
+        let operands = formula.operands.iter().rev().map(
+            #[inline(always)]
+            |&position| self.weight_at(position, finder),
+        );
         let operand = WeightOrigin::surest(operands).or_else(|| self.uncast_weight(formula, finder));
         let bias = formula.bias.and_then(|position| self.weight_at(position, finder));
         // SAFETY: this type's invariant.
@@ -150,12 +158,6 @@ impl<'a> CallReader<'a> {
             TensorRef::from_raw(value.tensor).or_else(|| TensorRef::from_raw(value.items.get().first()?.tensor))
         }
     }
-}
-
-#[cold]
-fn padded_heads(call: &Call<'_>, size: i64) -> Option<Part> {
-    let padded = *call.shape("query")?.last()?;
-    (padded > size && call.operator().contains("flash_attention")).then_some(Part::PaddedHeads { size, padded })
 }
 
 unsafe extern "C" fn observe(raw: &ffi::FinishedCall<'_>, tag: u64) -> bool {

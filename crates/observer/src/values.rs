@@ -1,15 +1,78 @@
 //! Reads the arguments and the results of a call, as C++ describes them.
 
 use std::cell::OnceCell;
+use std::hash::{Hash, Hasher};
 use std::mem::MaybeUninit;
 
-use tch_flops_core::{Layout, TensorInfo, Value};
+use rustc_hash::FxHasher;
+use tch_flops_core::{CallValues, Layout, TensorInfo, Value};
 
 use crate::ffi::{self, ValueKind};
 use crate::scalar_type::dtype;
 
 /// As many as `addmm` has, so that the commonest calls need no allocation.
 pub(crate) const FEW_ARGUMENTS: usize = 5;
+
+/// The arguments and the results of a call. All that they point to is alive.
+pub(crate) struct RawValues<'a>([&'a [ffi::Value]; 2]);
+
+impl RawValues<'_> {
+    /// # Safety
+    /// All that the slices point to must outlive the result.
+    #[inline(always)]
+    pub unsafe fn new(arguments: ffi::Slice<ffi::Value>, results: ffi::Slice<ffi::Value>) -> Self {
+        // SAFETY: the caller's contract.
+        Self(unsafe { [arguments.get(), results.get()] })
+    }
+}
+
+impl CallValues for RawValues<'_> {
+    #[inline(always)]
+    fn read<T>(&self, work: impl FnOnce(&[Value<'_>], &[Value<'_>]) -> T) -> T {
+        let [arguments, results] = self.0.map(ffi::Slice::of);
+        // SAFETY: this type's invariant.
+        unsafe {
+            with_values::<FEW_ARGUMENTS, _>(arguments, |arguments| {
+                with_values::<1, _>(results, |results| work(arguments, results))
+            })
+        }
+    }
+}
+
+impl Hash for RawValues<'_> {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        // SAFETY: this type's invariant.
+        self.0.iter().for_each(|values| unsafe { hash_values(values, hasher) });
+    }
+}
+
+/// # Safety
+/// All that `values` point to must be alive.
+#[inline(always)]
+unsafe fn hash_values(values: &[ffi::Value], hasher: &mut impl Hasher) {
+    for raw in values {
+        // SAFETY: the caller's contract.
+        match (raw.kind, unsafe { raw.ints.get() }) {
+            (ValueKind::Dense, &[rows, columns]) => (raw.dtype, rows, columns).hash(hasher),
+            // SAFETY: the caller's contract.
+            _ => hasher.write_u64(unsafe { hash_of(raw) }),
+        }
+    }
+}
+
+/// # Safety
+/// All that `raw` points to must be alive.
+#[inline(never)]
+unsafe fn hash_of(raw: &ffi::Value) -> u64 {
+    // SAFETY: the caller's contract.
+    let (mut hasher, ints, items) = unsafe { (FxHasher::default(), raw.ints.get(), raw.items.get()) };
+    // A float may differ in its top bits alone, which a multiplication carries into few others.
+    (raw.kind as u8, raw.dtype, raw.number as u32, (raw.number >> u32::BITS) as u32, ints).hash(&mut hasher);
+    // SAFETY: the caller's contract covers the items too.
+    items.iter().for_each(|item| hasher.write_u64(unsafe { hash_of(item) }));
+    hasher.finish()
+}
 
 /// Gives `work` what `raw` describes.
 ///

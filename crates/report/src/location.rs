@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// A place in the user's source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Location {
     /// The file, as the compiler was given it.

@@ -12,7 +12,7 @@ use crate::text::name_order;
 use crate::whole_number;
 
 /// Numbers of weight elements. A tied weight counts once, and statistics and masks do not count.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Parameters {
     /// Those that required a gradient when the count began.

@@ -12,7 +12,7 @@ use crate::weight_origin::WeightOrigin;
 const FEW_TENSORS: usize = 3;
 
 /// What following memory needs of a [`TensorUse`].
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(super) struct StorageUse {
     pub storage: StorageId,
     pub storage_bytes: u64,
@@ -23,7 +23,7 @@ pub(super) struct StorageUse {
     pub is_from_a_parameter: bool,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(crate) struct BufferedCall {
     pub(super) operator: &'static AnyOperator,
     pub(super) context: Context,
@@ -66,16 +66,14 @@ impl BufferedCall {
 
     #[inline]
     pub fn renumber(&mut self, renumbering: Renumbering) {
-        renumbering.apply_to_number(self.context.next_node.thread, &mut self.first_node);
-        renumbering.apply(&mut self.context.next_node);
-        self.context.running_node.iter_mut().for_each(|node| renumbering.apply(node));
+        self.first_node = renumbering.number(self.context.next_node.thread, self.first_node);
+        self.context = renumbering.context(self.context);
     }
 
-    /// Takes the other's time, if the host has timed both.
-    #[inline]
-    pub fn take_time_of(&mut self, other: &Self) {
-        if let (Duration::OnHost(own), Duration::OnHost(other)) = (&mut self.duration, &other.duration) {
-            *own = *other;
+    /// It changes nothing unless the host has timed the call.
+    pub fn set_time_on_host(&mut self, nanoseconds: u64) {
+        if let Duration::OnHost(own) = &mut self.duration {
+            *own = nanoseconds;
         }
     }
 

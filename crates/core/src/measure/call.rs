@@ -1,5 +1,6 @@
 //! What the observer knows of one measured call.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use super::operator::{AnyOperator, Traffic};
@@ -8,7 +9,7 @@ use crate::weight_origin::WeightOrigin;
 
 /// What a call did with a tensor.
 #[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
     /// It is the first argument, and is only read.
     ReadFirst,
@@ -44,13 +45,21 @@ impl PartialEq for DeviceName {
     }
 }
 
+/// Two names with one text then differ, which only ends a repeat.
+impl Hash for DeviceName {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        std::ptr::hash(self, hasher);
+    }
+}
+
 /// The same for all views of one storage. It goes to no other until the count has heard that this one is freed.
 ///
 /// Unlike addresses, ids are the same in each step of a loop.
 pub type StorageId = u32;
 
 /// One tensor of a call.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct TensorUse {
     /// Where the count does not follow memory, it need only tell the call's own storages apart.
     pub storage: StorageId,
@@ -69,7 +78,7 @@ pub struct TensorUse {
 }
 
 /// A storage that has been freed or resized.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StorageChange {
     /// Which.
     pub storage: StorageId,
@@ -78,7 +87,7 @@ pub struct StorageChange {
 }
 
 /// What storages are for, as a front end knows it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct StorageNames {
     /// If it knows the model's parameters, no other storage is taken for one.
     pub parameters: Option<Vec<StorageId>>,
@@ -112,19 +121,8 @@ pub enum Duration {
 impl Duration {
     /// In nanoseconds, and 0 for a call that the host did not time.
     #[inline]
-    pub(super) fn on_host(&self) -> u64 {
+    pub(crate) fn on_host(&self) -> u64 {
         if let Self::OnHost(nanoseconds) = *self { nanoseconds } else { 0 }
-    }
-}
-
-/// A time on a device is not known yet, so it equals no other.
-impl PartialEq for Duration {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::OnHost(own), Self::OnHost(other)) => own == other,
-            (own, other) => matches!((own, other), (Self::OnShapesAlone, Self::OnShapesAlone)),
-        }
     }
 }
 

@@ -56,14 +56,6 @@ pub struct AnyOperator {
     only_views: bool,
 }
 
-/// Each overload is made once, so it is equal only to itself.
-impl PartialEq for AnyOperator {
-    #[inline]
-    fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other)
-    }
-}
-
 impl AnyOperator {
     /// An operator that lives as long as the process. `is_view` and `is_mutable` are what its schema says.
     pub fn leak(name: &str, is_view: bool, is_mutable: bool) -> &'static Self {

@@ -13,7 +13,7 @@ use super::scopes::ScopeStack;
 use super::threads::{Recompute, SegmentRun, Thread};
 use super::timeline::{Found, NodeLifetime, Timeline};
 use crate::call::Part;
-use crate::context::NodeId;
+use crate::context::{NodeId, Renumbering};
 use crate::observed::UsedWeights;
 use crate::tree::{RowId, Tree};
 use crate::weight_names::WeightNames;
@@ -24,7 +24,7 @@ type ThreadIndex = usize;
 const STARTING_THREAD: ThreadIndex = 0;
 
 /// What decides a call's row.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Hash)]
 pub(crate) struct CallOrigin {
     pub phase: Phase,
     pub thread: u64,
@@ -32,6 +32,14 @@ pub(crate) struct CallOrigin {
     /// The autograd nodes that it made. `None` for work that the user added, which autograd does not know of.
     pub nodes: Option<Range<u64>>,
     pub weights: UsedWeights,
+}
+
+impl CallOrigin {
+    #[inline(always)]
+    pub fn renumbered(&self, renumbering: Renumbering) -> Self {
+        let running_node = self.running_node.map(|node| renumbering.node(node));
+        Self { running_node, nodes: self.nodes.as_ref().map(|nodes| renumbering.range(self.thread, nodes)), ..*self }
+    }
 }
 
 pub(crate) struct Placer {

@@ -102,7 +102,7 @@ fn play(actions: &[Action], first_node: u64, causal: Causal, names: Option<Arc<W
             Action::Backward(back, true) => main.helper(2).backward(NodeId { number: next.number - back, ..next }),
             Action::Accumulate => main.backward(NodeId { number: u64::MAX, ..next }),
             Action::Parameters(path, size) => {
-                main.count.add_parameters(path.as_str().into(), build::parameters(*size, true), 0);
+                main.count.add_parameters(&path.as_str().into(), build::parameters(*size, true), 0);
             }
             Action::Ask => drop(main.count.report_so_far()),
         }

@@ -43,7 +43,7 @@ impl Thread {
     pub fn record(&self, weight: Option<u32>, nodes: std::ops::Range<u64>) {
         let arguments = [Value::dense(&[2, 3], Dtype::Fp32), Value::dense(&[3, 4], Dtype::Fp32)];
         let weights = UsedWeights { operand: weight.map(tch_flops_core::WeightOrigin::itself), bias: None };
-        self.count.record_call(&ObservedCall { nodes, weights, ..ObservedCall::new(&MM, &arguments, &[], self.now) });
+        self.count.record_call(ObservedCall { nodes, weights, ..ObservedCall::new(&MM, &arguments, &[], self.now) });
     }
 
     pub fn product(&mut self, weight: Option<u32>) -> NodeId {

@@ -66,7 +66,7 @@ pub enum Obstacle {
 }
 
 /// Why a module must not run twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Hazard {
     /// It changes an object that it is given, such as a cache.
@@ -87,7 +87,7 @@ pub enum Hazard {
 }
 
 /// What would checkpoint a module, and so what a plan may ask of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Checkpointer {
     /// PyTorch's own, which can keep any products.

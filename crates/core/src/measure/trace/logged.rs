@@ -10,7 +10,7 @@ use crate::measure::operator::AnyOperator;
 use crate::measure::storage::Role;
 
 /// What a front end tells a count of a module that a plan could checkpoint, in forward.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub enum ModuleEvent {
     /// A call has begun.
     Began {
