@@ -223,12 +223,10 @@ constexpr bool kIsLinked = false;
 
 inline thread_local std::string last_error;
 
-// Runs the body of an export, and keeps an exception as `last_error`.
-template <class Body>
-bool protect(Body&& body) noexcept {
+// Call it in a `catch`.
+C10_NOINLINE inline void keep_exception() noexcept {
   try {
-    body();
-    return true;
+    throw;
   } catch (const c10::Error& error) {
     last_error = error.what_without_backtrace();
   } catch (const std::exception& error) {
@@ -236,7 +234,18 @@ bool protect(Body&& body) noexcept {
   } catch (...) {
     last_error = "an unknown C++ exception";
   }
-  return false;
+}
+
+// Runs the body of an export, and keeps an exception as `last_error`.
+template <class Body>
+bool protect(Body&& body) noexcept {
+  try {
+    body();
+    return true;
+  } catch (...) {
+    keep_exception();
+    return false;
+  }
 }
 
 // Gives a variable a value for the life of a block.

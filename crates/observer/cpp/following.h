@@ -39,7 +39,7 @@ class FollowingKernel final : public c10::OperatorKernel {
     }
     for (const auto& result : torch::jit::last(*stack, schema.returns().size())) results.add(result);
     FollowedCall call{inputs.slice(), changed.slice(), results.slice(), combination_};
-    awaits_a_use_of_weights = rust.followed(&call);
+    set_awaits_a_use_of_weights(rust.followed(&call));
   }
 
  private:
@@ -83,8 +83,7 @@ struct ShortcutKernel<Op, kShortcut, Result(Args...)> {
   }
 
   C10_ALWAYS_INLINE static Result call(c10::DispatchKeySet keys, Args... args) {
-    if (C10_UNLIKELY(!changes_no_origin(args...) || follows_unmarked_tensors())) return call_boxed(keys, args...);
-    if (kShortcut != Shortcut::Write && C10_UNLIKELY(awaits_a_use_of_weights)) return tell_of_use_and_call(keys, args...);
+    if (C10_UNLIKELY(reasons_to_follow_closely.load(std::memory_order_relaxed) > 0 || !changes_no_origin(args...))) return follow_closely(keys, args...);
     return Redispatch<Op>::call(keys & kBelowWeights, args...);
   }
 
@@ -103,10 +102,13 @@ struct ShortcutKernel<Op, kShortcut, Result(Args...)> {
     }
   }
 
-  C10_NOINLINE static Result tell_of_use_and_call(c10::DispatchKeySet keys, Args... args) {
-    const at::Tensor* inputs[] = {tensor_in(args)...};
-    FollowedCall call{{inputs, sizeof...(Args)}, {}, {}, Combination::General};
-    if (is_visible()) awaits_a_use_of_weights = rust.followed(&call);
+  C10_NOINLINE static Result follow_closely(c10::DispatchKeySet keys, Args... args) {
+    if (!changes_no_origin(args...) || follows_unmarked_tensors()) return boxed_->template call<Result, Args...>(*handle_, keys, args...);
+    if (kShortcut != Shortcut::Write && awaits_a_use_of_weights && is_visible()) {
+      const at::Tensor* inputs[] = {tensor_in(args)...};
+      FollowedCall call{{inputs, sizeof...(Args)}, {}, {}, Combination::General};
+      set_awaits_a_use_of_weights(rust.followed(&call));
+    }
     return Redispatch<Op>::call(keys & kBelowWeights, args...);
   }
 
@@ -115,10 +117,6 @@ struct ShortcutKernel<Op, kShortcut, Result(Args...)> {
   template <class Other>
   static const at::Tensor* tensor_in(const Other&) {
     return nullptr;
-  }
-
-  C10_NOINLINE static Result call_boxed(c10::DispatchKeySet keys, Args... args) {
-    return boxed_->template call<Result, Args...>(*handle_, keys, args...);
   }
 
   static inline const c10::KernelFunction* boxed_ = nullptr;

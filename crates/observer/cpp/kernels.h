@@ -51,8 +51,9 @@ class ObservingKernel final : public c10::OperatorKernel {
   ObservingKernel(const Hook& hook, Key key, std::optional<Key> backend) : hook_(hook), key_(key), backend_(backend) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) const {
-    CountTags tags;
-    if (tags.counts.empty() || !is_visible()) return run(op, keys, stack);
+    const auto& thread_tags = count_tags();
+    if (thread_tags.counts.empty() || !is_visible()) return run(op, keys, stack);
+    CountTags tags = thread_tags;
     if constexpr (!kIsLinked) {
       if (tags.is_measured && key_ == Key::BackendSelect) return measure_if_unrecorded(op, *stack, [&] { observe(op, keys, stack, tags); });
     }
@@ -139,14 +140,16 @@ struct UnboxedKernel<Op, at::Tensor(Args...)> {
   }
 
   [[gnu::flatten]] C10_NOINLINE static at::Tensor observe(c10::DispatchKeySet keys, Args... args) {
-    CountTags tags;
-    if (C10_UNLIKELY(tags.counts.empty() || !is_visible())) return Redispatch<Op>::call(keys & kBelow, args...);
+    auto& thread_keys = c10::impl::raw_local_dispatch_key_set;
     bool has_python_formula = !kIsLinked && hook->has_user_formulas.load(std::memory_order_relaxed);
-    if (C10_UNLIKELY(has_python_formula || !(is_plain(args) && ...))) return call_boxed(keys, args...);
-    PartsHidden parts;
+    if (C10_UNLIKELY(!is_visible(thread_keys))) return Redispatch<Op>::call(keys & kBelow, args...);
+    if (C10_UNLIKELY(has_python_formula || !(has_plain_value(args) && ...))) return call_boxed(keys, args...);
+    PartsHidden parts(thread_keys);
     auto result = Redispatch<Op>::call(keys & kBelow, args...);
-    Value arguments[] = {value_of(args)...}, returned = dense_value(result);
-    deliver(hook->op.load(std::memory_order_relaxed), keys, tags, {(is_recorded_tensor(args) || ...)}, {arguments, sizeof...(Args)}, {&returned, 1});
+    if (const auto& tags = count_tags(); C10_LIKELY(!tags.counts.empty())) {
+      Value arguments[] = {value_of(args)...}, returned = dense_value(result);
+      deliver(hook->op.load(std::memory_order_relaxed), keys, tags, {(is_recorded_tensor(args) || ...)}, {arguments, sizeof...(Args)}, {&returned, 1});
+    }
     return result;
   }
 
@@ -156,8 +159,8 @@ struct UnboxedKernel<Op, at::Tensor(Args...)> {
 
   // A subclass in Python may have a layout of its own. An undefined tensor makes the operator fail before it is read.
   static constexpr c10::DispatchKeySet kNotDense{Key::Sparse, Key::SparseCsr, Key::NestedTensor, Key::MkldnnCPU, Key::Python};
-  static bool is_plain(const at::Tensor& tensor) { return !tensor.key_set().has_any(kNotDense); }
-  static bool is_plain(const at::Scalar& scalar) { return !scalar.isSymbolic(); }
+  static bool has_plain_value(const at::Tensor& tensor) { return !tensor.key_set().has_any(kNotDense); }
+  static bool has_plain_value(const at::Scalar& scalar) { return !scalar.isSymbolic(); }
   static Value value_of(const at::Tensor& tensor) { return dense_value(tensor); }
   static Value value_of(const at::Scalar& scalar) { return scalar_value(scalar); }
   static bool is_recorded_tensor(const at::Tensor& tensor) { return is_recorded(tensor); }

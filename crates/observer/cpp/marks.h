@@ -14,8 +14,6 @@ namespace tch_flops {
 // one, and an optimiser's step pays nothing in a model that has none.
 using WriteFollowingKernels = DeferredKernels<kWeightKey>;
 
-C10_ALWAYS_INLINE bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kWeightKey); }
-
 // A view that was taken before its weight was marked has no mark. While there may be one, every operator is followed.
 C10_ALWAYS_INLINE bool follows_unmarked_tensors() { return c10::impl::raw_local_dispatch_key_set.included().has(kWeightKey); }
 

@@ -11,16 +11,6 @@ void define_gradients_at_start() {
   library->def("gradients_at_start(Tensor[] gradients) -> ()", [](at::TensorList) {});
 }
 
-// `sym_nbytes` gives a copy, which would double the cost of looking at a storage.
-const c10::SymInt& size_of(const c10::StorageImpl& storage);
-
-// The field is private. An explicit instantiation may name it all the same.
-template <auto kSize>
-struct DefineSizeOf {
-  friend const c10::SymInt& size_of(const c10::StorageImpl& storage) { return storage.*kSize; }
-};
-template struct DefineSizeOf<&c10::StorageImpl::size_bytes_>;
-
 namespace exported {
 
 void show_gradients(Slice<const WeakTensor*> parameters) noexcept {

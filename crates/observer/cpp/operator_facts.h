@@ -12,16 +12,16 @@
 
 namespace tch_flops {
 
-struct OperatorFacts {
-  std::string name;
+// What every call reads comes first, and fits in one cache line.
+struct alignas(64) OperatorFacts {
   MeasuredOperator rust_side;
-  size_t arguments, results;
-  c10::SmallVector<bool, 16> writes;  // by argument
   bool writes_any;
   bool is_libtorchs;
   bool is_composite;                  // of libtorch's own, whose work is all in other operators
   bool makes_its_results;             // none is an argument, or a view of one
   c10::DispatchKeySet autocast_keys;  // those on which it has a kernel
+  size_t arguments, results;
+  c10::SmallVector<bool, 16> writes;  // by argument
 };
 
 inline bool is_libtorchs(const c10::OperatorHandle& op) { return op.schema().name().rfind("aten::", 0) == 0; }
@@ -36,7 +36,6 @@ inline bool is_libtorchs_composite(const c10::OperatorHandle& op) {
 inline OperatorFacts facts_of(const c10::OperatorHandle& op) {
   const auto& schema = op.schema();
   OperatorFacts facts{};
-  facts.name = schema.name();
   facts.arguments = schema.arguments().size();
   facts.results = schema.returns().size();
   for (const auto& argument : schema.arguments()) facts.writes.push_back(argument.alias_info() && argument.alias_info()->isWrite());
@@ -52,7 +51,7 @@ inline OperatorFacts facts_of(const c10::OperatorHandle& op) {
     facts.makes_its_results &= !result.alias_info();
     is_view |= result.alias_info() && !result.alias_info()->isWrite();
   }
-  facts.rust_side = rust.describe_measured(slice_of(facts.name), is_view, facts.writes_any);
+  facts.rust_side = rust.describe_measured(slice_of(schema.name()), is_view, facts.writes_any);
   return facts;
 }
 

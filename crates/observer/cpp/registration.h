@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "boundary.h"
+#include "private_fields.h"
 
 namespace tch_flops {
 
@@ -35,18 +36,6 @@ inline void register_fallback(c10::DispatchKey key, c10::KernelFunction kernel) 
 
 constexpr c10::DispatchKeySet keys_below(c10::DispatchKey key) { return {c10::DispatchKeySet::FULL_AFTER, key}; }
 
-// The place in an operator's table of the kernel for these keys. It stays where it is, whatever is registered there.
-const c10::KernelFunction& table_entry(const c10::OperatorHandle& handle, c10::DispatchKeySet keys);
-
-// The table is private. An explicit instantiation may name it all the same.
-template <auto kDefinition>
-struct DefineTableEntry {
-  friend const c10::KernelFunction& table_entry(const c10::OperatorHandle& handle, c10::DispatchKeySet keys) {
-    return (handle.*kDefinition)->op.lookup(keys);
-  }
-};
-template struct DefineTableEntry<&c10::OperatorHandle::operatorDef_>;
-
 // `Op::redispatch`, without its two calls into libtorch. Most calls have the keys of the first, and need no look-up.
 template <class Op, class Signature = typename Op::schema>
 class Redispatch;
@@ -66,7 +55,8 @@ class Redispatch<Op, Result(Args...)> {
 
  private:
   C10_NOINLINE static Result look_up_and_call(c10::DispatchKeySet keys, Args... args) {
-    const auto& entry = table_entry(*handle_, keys);
+    // The entry stays where it is in the operator's table, whatever is registered there.
+    const auto& entry = definition_of(*handle_)->op.lookup(keys);
     [[maybe_unused]] static bool is_first_kept = (first_entry_ = &entry, first_keys_.store(keys.raw_repr(), std::memory_order_release), true);
     return entry.template call<Result, Args...>(*handle_, keys, std::forward<Args>(args)...);
   }

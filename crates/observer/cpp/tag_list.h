@@ -4,22 +4,30 @@
 // each node, so a RecordFunction callback would add an allocation each time.
 #pragma once
 
-#include <c10/util/SmallVector.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <atomic>
 
+#include "private_fields.h"
+#include "tag_kinds.h"
 #include "versions.h"
 
 namespace tch_flops {
 
-using Tags = c10::SmallVector<uint64_t, 4>;
+// While this is 0, no thread looks for older views or awaits a use of its weights, so a kernel need not ask its own.
+inline std::atomic<size_t> reasons_to_follow_closely{0};
 
 // Threads share it, so it never changes.
 class TagList final : public c10::DebugInfoBase {
  public:
-  explicit TagList(Tags tags) : tags(std::move(tags)) { ++alive_; }
-  ~TagList() override { --alive_; }
+  explicit TagList(Tags given) : for_counting(given), tags(std::move(given)) {
+    ++alive_;
+    if (for_counting.looks_for_older_views) ++reasons_to_follow_closely;
+  }
+  ~TagList() override {
+    --alive_;
+    if (for_counting.looks_for_older_views) --reasons_to_follow_closely;
+  }
 
   // Asking libtorch costs more than the rest of a kernel that finds no count.
   static bool is_any_alive() { return alive_.load(std::memory_order_relaxed) > 0; }
@@ -27,6 +35,7 @@ class TagList final : public c10::DebugInfoBase {
   // Null if this thread has no tag.
   static const TagList* of_this_thread() { return static_cast<const TagList*>(c10::ThreadLocalDebugInfo::get(kOwnDebugInfo)); }
 
+  const CountTags for_counting;
   const Tags tags;
 
  private:
@@ -35,31 +44,17 @@ class TagList final : public c10::DebugInfoBase {
 
 using DebugEntry = c10::ThreadLocalDebugInfo;
 
-struct DebugEntryFields {
-  std::shared_ptr<c10::DebugInfoBase>& info;
-  c10::DebugInfoKind& kind;
-  std::shared_ptr<DebugEntry>& below;
-};
-DebugEntryFields fields_of(DebugEntry& entry);
-
-// The fields are private. An explicit instantiation may name them all the same.
-template <auto... kFields>
-struct DefineFieldsOf {
-  friend DebugEntryFields fields_of(DebugEntry& entry) { return {entry.*kFields...}; }
-};
-template struct DefineFieldsOf<&DebugEntry::info_, &DebugEntry::kind_, &DebugEntry::parent_info_>;
-
 // Entries are a stack, and the profiler fails unless its own is on top when it stops. So ours goes at the bottom.
 inline std::shared_ptr<DebugEntry> with_list_at_bottom(DebugEntry* top, std::shared_ptr<TagList> list) {
-  if (top && fields_of(*top).kind != kOwnDebugInfo) {
+  if (top && info_kind_of(*top) != kOwnDebugInfo) {
     auto copy = std::make_shared<DebugEntry>(*top);
-    fields_of(*copy).below = with_list_at_bottom(fields_of(*top).below.get(), std::move(list));
+    entry_below(*copy) = with_list_at_bottom(entry_below(*top).get(), std::move(list));
     return copy;
   }
   if (!list) return nullptr;
   auto bottom = std::make_shared<DebugEntry>();
-  fields_of(*bottom).info = std::move(list);
-  fields_of(*bottom).kind = kOwnDebugInfo;
+  info_of(*bottom) = std::move(list);
+  info_kind_of(*bottom) = kOwnDebugInfo;
   return bottom;
 }
 

@@ -28,14 +28,7 @@ constexpr c10::DispatchKeySet kOurKeys{kNamingKey, kEveryOpKey};
 constexpr auto kWeightKey = c10::DispatchKey::AutocastIPU;
 constexpr auto kAutocastKeys = c10::autocast_dispatch_keyset - c10::DispatchKeySet(kWeightKey);
 
-// The top byte of a tag.
-enum class TagKind : uint8_t { Count = 0xF0, Recompute, ModuleLock, Time, Memory, Optimizer, OptimizerInBackward, OlderViews, DropIn, DryRun, Segment, ArgumentTap };
-
-constexpr int kTagIdBits = 56;
-
-inline TagKind kind_of(uint64_t tag) { return static_cast<TagKind>(tag >> kTagIdBits); }
-
-inline bool measures(uint64_t tag) { return kind_of(tag) == TagKind::Time || kind_of(tag) == TagKind::Memory; }
+C10_ALWAYS_INLINE bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kWeightKey); }
 
 // A thread's own values are destroyed in the reverse order of their first use, so a guard in a `thread_local!` may be
 // dropped after libtorch's state is. This is first used just after that, and so ends just before it.
@@ -58,33 +51,22 @@ class ThreadEnd {
   static inline thread_local bool has_come_ = false;
 };
 
+C10_ALWAYS_INLINE const TagList* thread_tag_list() {
+  return C10_LIKELY(TagList::is_any_alive() && !ThreadEnd::has_come()) ? TagList::of_this_thread() : nullptr;
+}
+
 // They last until this thread's tags change.
 inline c10::ArrayRef<uint64_t> thread_tags() {
-  const auto* list = C10_LIKELY(TagList::is_any_alive() && !ThreadEnd::has_come()) ? TagList::of_this_thread() : nullptr;
+  const auto* list = thread_tag_list();
   return C10_LIKELY(list) ? c10::ArrayRef<uint64_t>(list->tags) : c10::ArrayRef<uint64_t>();
 }
 
-// This thread's tags, as far as counting needs them.
-struct CountTags {
-  CountTags() {
-    for (auto tag : thread_tags()) {
-      auto kind = kind_of(tag);
-      if (C10_LIKELY(kind == TagKind::Count)) {
-        counts.push_back(tag);
-        continue;
-      }
-      is_recompute |= kind == TagKind::Recompute;
-      if (kind == TagKind::Optimizer || kind == TagKind::OptimizerInBackward) optimizer = kind;
-      is_dry_run |= kind == TagKind::DryRun;
-      if (!kIsLinked) is_measured |= measures(tag);
-    }
-  }
-
-  Tags counts;
-  bool is_recompute = false, is_dry_run = false;
-  std::optional<TagKind> optimizer;
-  bool is_measured = false;  // known in Python alone
-};
+// So do these.
+C10_ALWAYS_INLINE const CountTags& count_tags() {
+  if (const auto* list = thread_tag_list(); C10_LIKELY(list)) return list->for_counting;
+  static const auto* none = new CountTags;
+  return *none;
+}
 
 inline bool has_tag(TagKind kind) {
   auto tags = thread_tags();

@@ -19,15 +19,19 @@ struct NodeLifetimeHook final : torch::autograd::FunctionPreHook {
 };
 using WeakNode = std::weak_ptr<bool>;
 
-const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.has_storage() ? tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl()
-                                                  : nullptr;
+C10_ALWAYS_INLINE const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.has_storage() ? tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() : nullptr;
 }
 
 namespace {
 
+// Null if it has never required a gradient, and is no view.
+C10_ALWAYS_INLINE torch::autograd::AutogradMeta* autograd_of(const at::Tensor& tensor) {
+  return static_cast<torch::autograd::AutogradMeta*>(autograd_meta_of(*tensor.unsafeGetTensorImpl()).get());
+}
+
 const at::Tensor& base_of(const at::Tensor& tensor) {
-  auto* meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  auto* meta = autograd_of(tensor);
   if (!meta || !meta->is_view_) return tensor;
   auto* view = static_cast<torch::autograd::DifferentiableViewMeta*>(meta);
   return view->has_bw_view() ? view->get_backward_view().base_ : tensor;
@@ -35,11 +39,11 @@ const at::Tensor& base_of(const at::Tensor& tensor) {
 
 // Read from the base, since asking a view may rebuild its node.
 const NodePtr* node_of(const at::Tensor& tensor) {
-  auto* meta = static_cast<torch::autograd::AutogradMeta*>(base_of(tensor).unsafeGetTensorImpl()->autograd_meta());
+  auto* meta = autograd_of(base_of(tensor));
   return meta && meta->grad_fn_ ? &meta->grad_fn_ : nullptr;
 }
 
-Memory memory_of(const at::Tensor& tensor) {
+[[gnu::flatten]] Memory memory_of(const at::Tensor& tensor) {
   Memory memory;
   if (!tensor.defined() || tensor.is_nested()) return memory;
   memory.tensor = tensor.unsafeGetTensorImpl();
@@ -56,7 +60,7 @@ Memory memory_of(const at::Tensor& tensor) {
   return memory;
 }
 
-auto fields_of(const Memory& memory) {
+auto as_tuple(const Memory& memory) {
   const auto& [tensor, base, storage, begin, bytes, storage_bytes, elements, requires_grad, is_marked] = memory;
   return std::tie(tensor, base, storage, begin, bytes, storage_bytes, elements, requires_grad, is_marked);
 }
@@ -138,7 +142,7 @@ bool are_unmoved(Slice<Memory> listed) noexcept {
     auto weak = WeakTensor::reclaim(const_cast<c10::TensorImpl*>(before.tensor));
     auto now = memory_of(at::Tensor(weak.lock()));
     weak.release();
-    return fields_of(now) == fields_of(before);
+    return as_tuple(now) == as_tuple(before);
   });
 }
 

@@ -16,7 +16,7 @@ void prepare_measuring();
 
 namespace exported {
 
-Context context() noexcept { return context_of(CountTags()); }
+Context context() noexcept { return context_of(count_tags()); }
 
 void set_tag(uint64_t tag, bool on) noexcept {
   if constexpr (kIsLinked) {
@@ -24,7 +24,7 @@ void set_tag(uint64_t tag, bool on) noexcept {
   }
   tch_flops::set_tag(tag, on);
   if (!kIsLinked || !on || kind_of(tag) != TagKind::Count) return;
-  awaits_a_use_of_weights = true;
+  set_awaits_a_use_of_weights(true);
   // Autocast may hold casts that were made before this count, which has not seen where they came from.
   bool is_autocast_on = !c10::impl::tls_local_dispatch_key_set().excluded_.isSupersetOf(kAutocastKeys);
   if (is_autocast_on || autocast_nesting() > 0) see_products_from_above();

@@ -18,7 +18,7 @@ inline bool is_dense(const at::Tensor& tensor) { return tensor.defined() && !ten
 // The value of an ordinary tensor, which needs no owner.
 C10_ALWAYS_INLINE Value dense_value(const at::Tensor& tensor) {
   auto sizes = tensor.sizes();
-  return {Value::Dense, static_cast<int8_t>(tensor.scalar_type()), tensor.key_set().has(kWeightKey), 0, {sizes.data(), sizes.size()}, {}, &tensor};
+  return {Value::Dense, static_cast<int8_t>(tensor.scalar_type()), is_marked(tensor), 0, {sizes.data(), sizes.size()}, {}, &tensor};
 }
 
 C10_ALWAYS_INLINE Value scalar_value(const c10::Scalar& scalar) {

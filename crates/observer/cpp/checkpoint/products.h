@@ -133,11 +133,11 @@ class ProductSkipper {
 
  private:
   // A count with the user's formula for an operator is off while the parts run, and then charges all of them.
-  bool is_inside_a_formula() const { return CountTags().counts.size() < counts_at_start_; }
+  bool is_inside_a_formula() const { return count_tags().counts.size() < counts_at_start_; }
 
   RecordedProducts& first_;
   const bool is_last_use_;
-  const size_t counts_at_start_ = CountTags().counts.size();
+  const size_t counts_at_start_ = count_tags().counts.size();
   size_t next_ = 0;
   bool has_differed_ = false, has_skipped_ = false;
 };

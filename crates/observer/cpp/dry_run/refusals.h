@@ -54,7 +54,7 @@ class Caveats {
     std::lock_guard lock(mutex_);
     for (auto& [caveat, told] : told_counts_) {
       bool has_new_count = false;
-      for (uint64_t count : CountTags().counts) has_new_count |= told.insert(count).second;
+      for (uint64_t count : count_tags().counts) has_new_count |= told.insert(count).second;
       if (has_new_count) describe(caveat, "");
     }
   }
