@@ -4,84 +4,35 @@ use std::sync::Arc;
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use rustc_hash::{FxBuildHasher, FxHashMap};
-use smol_str::{SmolStr, format_smolstr};
-use tch_flops_core::{path_parts, weight_hash};
+use smol_str::SmolStr;
+use tch_flops_core::weight_hash;
 use tch_flops_report::Parameters;
 
-use crate::modules::{FEW_MODULES, ModuleId, Modules, joined};
-
-/// A position in the tree. A site is a module or a scope, as it is reached through one chain of callers.
-pub type SiteId = usize;
-pub const ROOT: SiteId = 0;
-
-/// Between a name and its site's id, where two sites would have had one path. No module's name has it.
-const SITE_MARK: char = '\0';
-
-/// The path that a user sees.
-pub fn without_site_marks(path: &str) -> String {
-    path.split('.').filter_map(|name| name.split(SITE_MARK).next()).collect::<Vec<_>>().join(".")
-}
+use crate::modules::{ModuleId, Modules, joined};
+use crate::sites::{Callee, ROOT, Site, SiteId, Sites};
 
 /// A path, and the parameters of the module there.
 type ParametersAt = (Arc<str>, Parameters);
 
-pub struct Site {
-    /// What it adds to its caller's path. A model's own call adds nothing.
-    pub name: SmolStr,
-    pub path: Arc<str>,
-    caller: SiteId,
-    /// `None` for a scope of the user's.
-    module: Option<ModuleId>,
-    /// The module within which the modules that it calls are named.
-    namespace: Option<ModuleId>,
-    pub has_run_compiled: bool,
-}
-
-#[derive(PartialEq, Eq, Hash)]
-enum Callee {
-    Module(ModuleId),
-    Scope(SmolStr),
-}
-
 pub struct CallTree {
     modules: Modules,
     model: Option<ModuleId>,
-    /// Whether a child that is called alone gets another row than when its parent calls it. PyTorch's keys need that.
-    keeps_callers_apart: bool,
-    sites: Vec<Site>,
-    by_callee: FxHashMap<(SiteId, Callee), SiteId>,
-    /// The innermost site with each path.
-    by_path: FxHashMap<Arc<str>, SiteId>,
-    /// Where a new path is spelled, so that it takes one allocation.
-    spare_text: String,
+    sites: Sites,
 }
 
 impl CallTree {
     pub fn new(model: Option<&Bound<'_, PyAny>>, keeps_callers_apart: bool) -> PyResult<Self> {
         let mut modules = Modules::new();
         let model = model.map(|model| modules.add(model)).transpose()?;
-        let (name, path) = ("".into(), "".into());
-        let root = Site { name, path, caller: ROOT, module: None, namespace: model, has_run_compiled: false };
-        let mut sites = Vec::with_capacity(FEW_MODULES);
-        sites.push(root);
-        Ok(Self {
-            modules,
-            model,
-            keeps_callers_apart,
-            sites,
-            spare_text: String::new(),
-            by_callee: FxHashMap::with_capacity_and_hasher(FEW_MODULES, FxBuildHasher),
-            by_path: FxHashMap::with_capacity_and_hasher(FEW_MODULES, FxBuildHasher),
-        })
+        Ok(Self { modules, model, sites: Sites::new(model, keeps_callers_apart) })
     }
 
     /// Goes on as if the count had started with this model, unless a module has already been given its row.
     pub fn set_model(&mut self, model: &Bound<'_, PyAny>) -> PyResult<()> {
-        if self.sites.iter().all(|site| site.module.is_none()) {
+        if self.sites.iter().all(|site| site.module().is_none()) {
             self.modules = Modules::new();
             self.model = Some(self.modules.add(model)?);
-            self.sites.iter_mut().for_each(|site| site.namespace = self.model);
+            self.sites.set_every_namespace(self.model);
         }
         Ok(())
     }
@@ -94,54 +45,63 @@ impl CallTree {
         self.modules.known(module).is_some()
     }
 
-    pub fn at_path(&self, path: &str) -> SiteId {
-        self.by_path.get(path).copied().unwrap_or(ROOT)
+    pub fn at_path(&mut self, path: &str) -> SiteId {
+        self.sites.at_path(path)
     }
 
     pub fn mark_compiled(&mut self, id: SiteId) {
-        self.sites[id].has_run_compiled = true;
+        self.sites.mark_compiled(id);
     }
 
     pub fn scope(&mut self, caller: SiteId, name: &str) -> SiteId {
-        let key = (caller, Callee::Scope(name.into()));
+        let (key, structure) = ((caller, Callee::Scope(name.into())), self.modules.structure());
         let namespace = self.sites[caller].namespace;
-        self.by_callee.get(&key).copied().unwrap_or_else(|| self.add_site(key, name, None, namespace))
+        self.sites.find(&key, structure).unwrap_or_else(|| self.sites.add(key, structure, name, namespace))
     }
 
     /// The site of a module's call. `None` for a module that a compiler or a slice made, which has no row.
+    #[inline]
     pub fn module(&mut self, caller: SiteId, object: &Bound<'_, PyAny>, is_backward: bool) -> PyResult<Option<SiteId>> {
-        let py = object.py();
-        let mut known = self.modules.known(object);
-        if let (None, Some(namespace)) = (known, self.sites[caller].namespace) {
-            self.modules.add_new_children(py, namespace)?;
-            known = self.modules.known(object);
-        }
-        let id = match known {
-            Some(id) => id,
-            None => match object.getattr_opt(intern!(py, "_orig_mod"))? {
-                // `torch.compile`'s wrapper stands for the module inside it.
-                Some(inside) if is_from_a_compiler(object)? => return self.module(caller, &inside, is_backward),
-                _ if self.sites[caller].namespace.is_some() && self.modules.is_a_slice(object)? => return Ok(None),
-                _ if (is_backward || self.is_in_compiled_code(caller)) && is_from_a_compiler(object)? => {
-                    return Ok(None);
-                }
-                _ => self.modules.add(object)?,
-            },
+        let id = match self.modules.known(object) {
+            Some(id) => Some(id),
+            None => self.meet(caller, object, is_backward)?,
         };
-        let key = (caller, Callee::Module(id));
-        if let Some(&site) = self.by_callee.get(&key) {
-            return Ok(Some(site));
+        Ok(id.map(|id| {
+            let known = self.sites.find(&(caller, Callee::Module(id)), self.modules.structure());
+            known.unwrap_or_else(|| self.add_site(caller, id))
+        }))
+    }
+
+    /// For a module that is not known yet.
+    #[cold]
+    fn meet(&mut self, caller: SiteId, object: &Bound<'_, PyAny>, is_backward: bool) -> PyResult<Option<ModuleId>> {
+        let (py, namespace) = (object.py(), self.sites[caller].namespace);
+        if let Some(namespace) = namespace {
+            self.modules.add_new_children(py, namespace)?;
         }
+        if let Some(id) = self.modules.known(object) {
+            return Ok(Some(id));
+        }
+        match object.getattr_opt(intern!(py, "_orig_mod"))? {
+            // `torch.compile`'s wrapper stands for the module inside it.
+            Some(inside) if is_from_a_compiler(object)? => self.meet(caller, &inside, is_backward),
+            _ if namespace.is_some() && self.modules.is_a_slice(object)? => Ok(None),
+            _ if (is_backward || self.is_in_compiled_code(caller)) && is_from_a_compiler(object)? => Ok(None),
+            _ => self.modules.add(object).map(Some),
+        }
+    }
+
+    #[cold]
+    fn add_site(&mut self, caller: SiteId, id: ModuleId) -> SiteId {
         let namespace = self.sites[caller].namespace;
         // A wrapper such as DDP adds nothing to the names of the model that the user gave.
         let is_a_child = self.modules.first_owner(id).is_some_and(|(owner, _)| Some(owner) == namespace);
         let wraps_the_model = !is_a_child
             && namespace == self.model
             && self.model.is_some_and(|model| self.modules.name_within(id, model).is_some());
-        Ok(Some(match wraps_the_model {
-            true => self.add_site(key, "", Some(id), self.model),
-            false => self.add_site(key, &self.name_of(id, namespace), Some(id), Some(id)),
-        }))
+        let (name, namespace) =
+            if wraps_the_model { (SmolStr::default(), self.model) } else { (self.name_of(id, namespace), Some(id)) };
+        self.sites.add((caller, Callee::Module(id)), self.modules.structure(), &name, namespace)
     }
 
     /// A module's name within the nearest module that owns both it and its caller.
@@ -155,31 +115,6 @@ impl CallTree {
             })
         };
         caller.and_then(within_owner).unwrap_or_else(|| self.modules.full_name(id).into())
-    }
-
-    fn add_site(
-        &mut self,
-        key: (SiteId, Callee),
-        name: &str,
-        module: Option<ModuleId>,
-        namespace: Option<ModuleId>,
-    ) -> SiteId {
-        let (caller, id) = (key.0, self.sites.len());
-        let mut path = std::mem::take(&mut self.spare_text);
-        path.replace_range(.., &self.sites[caller].path);
-        path_parts(name).for_each(|part| path.extend([if path.is_empty() { "" } else { "." }, part]));
-        let is_taken = self.keeps_callers_apart && !name.is_empty() && self.by_path.contains_key(&*path);
-        let mut own_name = SmolStr::new(name);
-        if is_taken {
-            own_name = format_smolstr!("{name}{SITE_MARK}{id}");
-            path.push_str(&own_name[name.len()..]);
-        }
-        self.spare_text = path;
-        let path = Arc::<str>::from(&*self.spare_text);
-        self.by_path.insert(path.clone(), id);
-        self.by_callee.insert(key, id);
-        self.sites.push(Site { name: own_name, path, caller, module, namespace, has_run_compiled: false });
-        id
     }
 
     /// The name that a plan has for the module that has just been called at a site: that in `named_modules`, or with no
@@ -202,12 +137,12 @@ impl CallTree {
     }
 
     fn with_callers(&self, id: SiteId) -> impl Iterator<Item = &Site> {
-        std::iter::successors(Some(id), |&id| (id != ROOT).then(|| self.sites[id].caller)).map(|id| &self.sites[id])
+        std::iter::successors(Some(id), |&id| (id != ROOT).then(|| self.sites[id].caller())).map(|id| &self.sites[id])
     }
 
     /// PyTorch's names for the modules that are running at a site.
     pub fn running_modules(&self, id: SiteId) -> Vec<String> {
-        self.with_callers(id).filter_map(|site| Some(self.modules.full_name(site.module?))).collect()
+        self.with_callers(id).filter_map(|site| Some(self.modules.full_name(site.module()?))).collect()
     }
 
     /// The outermost paths at which compiled code ran.
@@ -223,18 +158,18 @@ impl CallTree {
 
     /// Each module's parameters, at the path where it first ran, and the key of their weight set.
     pub fn parameters(&mut self, py: Python<'_>) -> PyResult<(Vec<ParametersAt>, u64)> {
-        let mut first_paths: Vec<Option<Arc<str>>> = vec![None; self.modules.len()];
+        let mut first_paths = vec![None; self.modules.len()];
         for site in self.sites.iter().rev() {
-            site.module.into_iter().for_each(|id| first_paths[id] = Some(site.path.clone()));
+            site.module().into_iter().for_each(|id| first_paths[id] = Some(&site.path));
         }
         if let Some(model) = self.model {
-            first_paths[model].get_or_insert_with(|| "".into());
+            first_paths[model].get_or_insert(&self.sites[ROOT].path);
         }
         let (mut by_path, mut set) = (Vec::with_capacity(self.modules.len()), 0u64);
         for (id, own) in self.modules.parameters(py)?.into_iter().enumerate().filter(|(_, own)| own.total() > 0) {
             let name = self.modules.first_owner(id).map_or("", |(_, name)| name);
             set = set.wrapping_add(weight_hash(name, &[own.total() as i64]));
-            by_path.push((first_paths[id].clone().unwrap_or_else(|| self.idle_path(id, &first_paths).into()), own));
+            by_path.push((first_paths[id].cloned().unwrap_or_else(|| self.idle_path(id, &first_paths).into()), own));
         }
         Ok((by_path, set))
     }
@@ -244,9 +179,8 @@ impl CallTree {
     }
 
     /// A module that never ran stands under its nearest owner that did.
-    fn idle_path(&self, id: ModuleId, first_paths: &[Option<Arc<str>>]) -> String {
-        let under_owner =
-            |owner: ModuleId| Some(joined(first_paths[owner].as_ref()?, &self.modules.name_within(owner, id)?));
+    fn idle_path(&self, id: ModuleId, first_paths: &[Option<&Arc<str>>]) -> String {
+        let under_owner = |owner: ModuleId| Some(joined(first_paths[owner]?, &self.modules.name_within(owner, id)?));
         self.modules.lineage(id).into_iter().find_map(under_owner).unwrap_or_else(|| self.modules.full_name(id))
     }
 }

@@ -49,12 +49,13 @@ struct WatchedCall {
 }
 
 impl Candidate {
-    /// Call it once the module's frames are open. `None` if no count wants it.
+    /// Call it once the module's frames are open. `None` in backward.
+    #[inline(never)]
     pub fn begin(trackers: &[Arc<Tracker>], call: ModuleCall<'_, '_>, now: Context) -> Option<Box<Self>> {
-        let trackers: SmallVec<[_; 2]> = trackers.iter().filter(|tracker| tracker.has_memory).cloned().collect();
-        if trackers.is_empty() || now.running_node.is_some() {
+        if now.running_node.is_some() {
             return None;
         }
+        let trackers: SmallVec<[_; 2]> = trackers.iter().filter(|tracker| tracker.has_memory).cloned().collect();
         let (py, class) = (call.module.py(), call.module.get_type());
         let is_torchs = Lists::get(py).is_ok_and(|lists| lists.stateless.bind(py).contains(&class).unwrap_or(false));
         let restores_statistics =
@@ -73,6 +74,7 @@ impl Candidate {
     }
 
     /// `output` is `None` if the call raised an exception.
+    #[inline(never)]
     pub fn end(self, py: Python<'_>, output: Option<&Object<'_>>) {
         let hazard = self.watched.and_then(|watched| watched.hazard(py));
         let returned = output.filter(|_| self.is_the_model).and_then(|output| storages_in(output).ok());
@@ -108,7 +110,9 @@ fn fingerprints(module: &Object<'_>, given: &[Py<PyAny>]) -> PyResult<Fingerprin
     let (mut arguments, mut attributes) = (Walk::new(py)?, Walk::new(py)?);
     given.iter().for_each(|argument| arguments.add(argument.bind(py)));
     for (name, value) in module.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()? {
-        if !is_torchs_attribute(name.cast::<PyString>()?.to_str()?) {
+        // Most attributes are empty tables of hooks, whose names need not be read.
+        let is_empty = value.cast::<PyDict>().is_ok_and(|table| table.is_empty());
+        if !is_empty && !is_torchs_attribute(name.cast::<PyString>()?.to_str()?) {
             attributes.add(&value);
         }
     }

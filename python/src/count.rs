@@ -13,7 +13,7 @@ use tch_flops_observer::{
 };
 use tch_flops_report::build;
 
-use crate::call_tree::{CallTree, without_site_marks};
+use crate::call_tree::CallTree;
 use crate::errors::{exception, usage_error};
 use crate::location::At;
 use crate::names::{causal_named, dtype_named};
@@ -21,6 +21,7 @@ use crate::problems::problems_of;
 use crate::report::{Report, holding, raise};
 use crate::row::Flops;
 use crate::scopes;
+use crate::sites::without_site_marks;
 use crate::tracker::{self, Tracker};
 
 thread_local! {

@@ -12,6 +12,7 @@ mod plan;
 mod reachable;
 
 mod row;
+mod sites;
 
 mod report;
 
@@ -69,7 +70,7 @@ mod _native {
     #[pymodule_export]
     use crate::modules::first_parameter;
     #[pymodule_export]
-    use crate::open_call::OpenCall;
+    use crate::open_call::{begin_call, end_call};
     #[pymodule_export]
     use crate::patches::{CompiledCallAttribute, Patch, hide, reveal};
     #[pymodule_export]

@@ -23,6 +23,7 @@ impl NodeLifetime for MarkerLifetime {
 }
 
 /// Watches the node that made `output`, for the counts that want that. An output with no node is passed over.
+#[inline]
 pub fn watch_if_wanted(trackers: &[Arc<Tracker>], output: &Bound<'_, PyAny>) {
     for tracker in trackers.iter().filter(|tracker| tracker.handle.with(Count::wants_node_lifetimes) == Some(true)) {
         if let Ok((node, lifetime)) = mark_node(output) {
@@ -31,6 +32,7 @@ pub fn watch_if_wanted(trackers: &[Arc<Tracker>], output: &Bound<'_, PyAny>) {
     }
 }
 
+#[cold]
 fn mark_node(output: &Bound<'_, PyAny>) -> PyResult<(NodeId, MarkerLifetime)> {
     let py = output.py();
     let tensor = output.cast::<PyTuple>().map_or_else(|_| Ok(output.clone()), |outputs| outputs.get_item(0))?;

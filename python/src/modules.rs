@@ -1,12 +1,12 @@
 //! The modules that a count has met, and which of them owns which. None is kept alive.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, PoisonError};
+use std::hash::{Hash, Hasher};
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyWeakrefReference};
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet, FxHasher};
 use smallvec::SmallVec;
 use smol_str::SmolStr;
 use tch_flops_report::{Parameters, build};
@@ -15,7 +15,7 @@ use tch_flops_report::{Parameters, build};
 pub type ModuleId = usize;
 
 /// Tables start with room for a small model, for which growing them would be a cost that shows.
-pub const FEW_MODULES: usize = 100;
+const FEW_MODULES: usize = 100;
 
 struct Module {
     object: Py<PyWeakrefReference>,
@@ -34,15 +34,8 @@ pub struct Modules {
     loners: FxHashMap<String, ModuleId>,
     /// The addresses of the parameters that have been counted, so that a tied one counts once.
     counted_parameters: FxHashSet<usize>,
-}
-
-/// Python gives out a module's weak reference again while that is alive. So keeping these spares the next count an
-/// object for each module, and the collections that those would bring on.
-impl Drop for Modules {
-    fn drop(&mut self) {
-        static LAST: Mutex<Vec<Module>> = Mutex::new(Vec::new());
-        std::mem::swap(&mut *LAST.lock().unwrap_or_else(PoisonError::into_inner), &mut self.modules);
-    }
+    /// Of every class and every owner so far.
+    structure: FxHasher,
 }
 
 impl Modules {
@@ -52,6 +45,7 @@ impl Modules {
             by_address: FxHashMap::with_capacity_and_hasher(FEW_MODULES, FxBuildHasher),
             loners: FxHashMap::default(),
             counted_parameters: FxHashSet::with_capacity_and_hasher(FEW_MODULES, FxBuildHasher),
+            structure: FxHasher::default(),
         }
     }
 
@@ -59,7 +53,14 @@ impl Modules {
         self.modules.len()
     }
 
+    /// A hash of all that the modules' names depend on.
+    #[inline]
+    pub fn structure(&self) -> u64 {
+        self.structure.finish()
+    }
+
     /// A dead module's address may have gone to a new one, which is then not known.
+    #[inline]
     pub fn known(&self, object: &Bound<'_, PyAny>) -> Option<ModuleId> {
         let id = *self.by_address.get(&object.as_ptr().addr())?;
         self.object(object.py(), id).is_some_and(|known| known.is(object)).then_some(id)
@@ -69,6 +70,7 @@ impl Modules {
     pub fn add(&mut self, object: &Bound<'_, PyAny>) -> PyResult<ModuleId> {
         let (class, own_children) = (object.get_type().name()?.to_string(), children(object)?);
         let root = if own_children.is_empty() { self.add_loner(object, &class)? } else { self.add_one(object)? };
+        (root, &class).hash(&mut self.structure);
         self.modules[root].class = Some(class);
         let mut unread = vec![(root, own_children.into_iter())];
         while let Some((owner, siblings)) = unread.last_mut() {
@@ -85,6 +87,7 @@ impl Modules {
                     id
                 }
             };
+            (id, owner, &name).hash(&mut self.structure);
             self.modules[id].owners.push((owner, name));
         }
         Ok(root)
@@ -96,6 +99,7 @@ impl Modules {
         for (name, child) in children(&object)? {
             if self.known(&child).is_none() {
                 let id = self.add(&child)?;
+                (id, owner, &name).hash(&mut self.structure);
                 self.modules[id].owners.insert(0, (owner, name));
             }
         }

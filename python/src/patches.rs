@@ -11,10 +11,10 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 use tch_flops_observer::{Isolation, context};
 
-use crate::call_tree::{ROOT, SiteId};
 use crate::candidates::ModuleCall;
 use crate::names::chosen;
 use crate::open_call::OpenCall;
+use crate::sites::{ROOT, SiteId};
 use crate::tracker::{self, Token, Tracker};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -117,9 +117,9 @@ impl Patch {
 }
 
 fn in_module<'py>(call: ModuleCall<'_, 'py>, function: &Object<'py>) -> PyResult<Object<'py>> {
-    let mut open = OpenCall::begin(call);
+    let open = OpenCall::begin(call);
     let output = function.call(call.arguments, call.keywords);
-    open.end(function.py(), output.as_ref().ok());
+    open.into_iter().for_each(|open| open.end(function.py(), output.as_ref().ok()));
     output
 }
 

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering;
 
 use tch_flops_report::ProblemKind;
 
-use crate::call_tree::{CallTree, without_site_marks};
+use crate::call_tree::CallTree;
+use crate::sites::without_site_marks;
 use crate::tracker::Tracker;
 
 /// A problem names this many compiled modules, and counts the rest.

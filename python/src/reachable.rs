@@ -5,7 +5,7 @@ use std::hash::Hasher;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PySet, PyString, PyTuple, PyType};
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PySet, PyString, PyTuple, PyType};
 use rustc_hash::FxHasher;
 
 /// A Hugging Face cache has its tensors at depth 4, and an encoder-decoder's at 5.
@@ -15,7 +15,7 @@ const MOST_OBJECTS: usize = 4096;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// The classes that a walk does not go into.
+/// What a walk needs of Python: mainly the classes that it does not go into.
 struct Classes {
     tensor: Py<PyType>,
     module: Py<PyType>,
@@ -24,6 +24,8 @@ struct Classes {
     logger: Py<PyType>,
     python_module: Py<PyType>,
     deque: Py<PyType>,
+    /// `object`'s own lookup, since a Hugging Face config has a slow one in Python.
+    read_attribute: Py<PyAny>,
 }
 
 fn classes(py: Python<'_>) -> PyResult<&Classes> {
@@ -37,6 +39,7 @@ fn classes(py: Python<'_>) -> PyResult<&Classes> {
             logger: class("logging", "Logger")?,
             python_module: class("types", "ModuleType")?,
             deque: class("collections", "deque")?,
+            read_attribute: py.get_type::<PyAny>().getattr("__getattribute__")?.unbind(),
         })
     })
 }
@@ -72,27 +75,39 @@ impl<'py> Walk<'py> {
         self.visit(object, 1);
     }
 
+    #[inline(always)]
     fn visit(&mut self, object: &Object<'py>, depth: usize) {
         self.hasher.write_usize(object.as_ptr().addr());
         let is_plain = object.is_none()
-            || object.is_instance_of::<PyInt>()
-            || object.is_instance_of::<PyString>()
+            || object.is_exact_instance_of::<PyBool>()
+            || object.is_exact_instance_of::<PyInt>()
+            || object.is_exact_instance_of::<PyString>()
             || object.is_exact_instance_of::<PyFloat>();
         self.objects_left = self.objects_left.saturating_sub(1);
         if is_plain || depth > MOST_DEPTH || self.objects_left == 0 {
             return;
         }
+        self.visit_inside(object, depth);
+    }
+
+    #[inline(never)]
+    fn visit_inside(&mut self, object: &Object<'py>, depth: usize) {
         if let Ok(dict) = object.cast::<PyDict>() {
-            dict.iter().for_each(|(_, value)| self.visit(&value, depth + 1));
+            self.visit_values(dict, depth);
         } else if let Ok(list) = object.cast::<PyList>() {
             list.iter().for_each(|item| self.visit(&item, depth + 1));
         } else if let Ok(tuple) = object.cast::<PyTuple>() {
             tuple.iter_borrowed().for_each(|item| self.visit(&item, depth + 1));
         } else if let Ok(set) = object.cast::<PySet>() {
             self.hasher.write_usize(set.len());
-        } else {
+        } else if !object.is_instance_of::<PyInt>() && !object.is_instance_of::<PyString>() {
             self.visit_instance(object, depth);
         }
+    }
+
+    /// A tuple lends its items, which is several times as quick as going through the dict.
+    fn visit_values(&mut self, dict: &Bound<'py, PyDict>, depth: usize) {
+        dict.values().to_tuple().iter_borrowed().for_each(|value| self.visit(&value, depth + 1));
     }
 
     fn visit_instance(&mut self, object: &Object<'py>, depth: usize) {
@@ -113,12 +128,9 @@ impl<'py> Walk<'py> {
     }
 
     fn visit_attributes(&mut self, object: &Object<'py>, class: &Bound<'py, PyType>, depth: usize) {
-        let py = object.py();
-        // `object`'s own lookup, since a Hugging Face config has a slow one in Python.
-        let Ok(read) = py.get_type::<PyAny>().getattr(intern!(py, "__getattribute__")) else { return };
+        let (py, read) = (object.py(), self.classes.read_attribute.bind(object.py()));
         if let Ok(attributes) = read.call1((object, intern!(py, "__dict__"))) {
-            let attributes = attributes.cast_into::<PyDict>().into_iter().flatten();
-            attributes.for_each(|(_, value)| self.visit(&value, depth + 1));
+            attributes.cast::<PyDict>().into_iter().for_each(|attributes| self.visit_values(attributes, depth));
         } else if let Ok(Some(slots)) = class.getattr_opt(intern!(py, "__slots__")) {
             let names = slots.try_iter().into_iter().flatten().map_while(Result::ok);
             names.filter_map(|name| read.call1((object, name)).ok()).for_each(|value| self.visit(&value, depth + 1));

@@ -13,7 +13,7 @@ struct OpenPart {
     /// Which of Python's objects began it.
     owner: usize,
     _optimizer_step: Option<OptimizerStep>,
-    _exclusion: Option<Exclusion>,
+    exclusion: Option<Exclusion>,
 }
 
 thread_local! {
@@ -22,7 +22,7 @@ thread_local! {
 
 #[pyfunction]
 pub fn begin_optimizer_step(owner: usize) {
-    let part = OpenPart { owner, _optimizer_step: is_observing().then(OptimizerStep::begin), _exclusion: None };
+    let part = OpenPart { owner, _optimizer_step: is_observing().then(OptimizerStep::begin), exclusion: None };
     OPEN.with_borrow_mut(|open| open.push(part));
 }
 
@@ -30,7 +30,7 @@ pub fn begin_optimizer_step(owner: usize) {
 #[pyfunction]
 pub fn begin_exclusion(py: Python<'_>, owner: usize) {
     py.detach(|| {
-        let part = OpenPart { owner, _optimizer_step: None, _exclusion: is_observing().then(Exclusion::begin) };
+        let part = OpenPart { owner, _optimizer_step: None, exclusion: is_observing().then(Exclusion::begin) };
         OPEN.with_borrow_mut(|open| open.push(part));
     });
 }
@@ -39,7 +39,9 @@ pub fn begin_exclusion(py: Python<'_>, owner: usize) {
 #[pyfunction]
 pub fn end_step_part(py: Python<'_>, owner: usize) {
     let take = |open: &mut Vec<OpenPart>| Some(open.remove(open.iter().rposition(|part| part.owner == owner)?));
-    py.detach(|| drop(OPEN.with_borrow_mut(take)));
+    let end = || drop(OPEN.with_borrow_mut(take));
+    // The end of an exclusion may wait for devices too.
+    if OPEN.with_borrow(|open| open.iter().any(|part| part.exclusion.is_some())) { py.detach(end) } else { end() }
 }
 
 /// Calls an optimiser's closure, whose forward and backward are the model's.

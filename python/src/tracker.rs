@@ -1,6 +1,7 @@
 //! Follows the modules, scopes and recomputes that are open on each thread, and tells the counts of them.
 
 use std::cell::RefCell;
+use std::hint::cold_path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -11,7 +12,8 @@ use tch_flops_core::{Context, Count};
 use tch_flops_observer::{CountHandle, TagKind, ThreadTag, context, grad_enabled, is_visible};
 use tch_flops_report::{Location, Phase};
 
-use crate::call_tree::{CallTree, ROOT, SiteId};
+use crate::call_tree::CallTree;
+use crate::sites::{ROOT, SiteId};
 
 /// One running count, with its names for modules.
 pub struct Tracker {
@@ -67,7 +69,10 @@ fn running() -> MutexGuard<'static, Vec<Arc<Tracker>>> {
 
 /// The trackers whose counts see what this thread runs now.
 pub fn watching() -> SmallVec<[Arc<Tracker>; 2]> {
-    running().iter().filter(|tracker| tracker.is_watching()).cloned().collect()
+    // Collecting would take several times as long.
+    let mut watching = SmallVec::new();
+    running().iter().filter(|tracker| tracker.is_watching()).for_each(|tracker| watching.push(tracker.clone()));
+    watching
 }
 
 /// A count that is paused is meant to miss what runs.
@@ -77,6 +82,7 @@ fn on_other_threads() -> SmallVec<[Arc<Tracker>; 2]> {
 }
 
 /// For a module that runs where no count sees it. `DataParallel` runs its replicas so.
+#[cold]
 pub fn note_unseen_call(module: &Bound<'_, PyAny>) {
     let others = on_other_threads();
     if !others.is_empty() && others.len() == running().len() {
@@ -92,24 +98,36 @@ pub fn note_compile() {
 }
 
 /// Closes the frames that were opened with `token`.
+#[inline]
 pub fn close(py: Python<'_>, token: Token) {
     let take_innermost = |frames: &mut Vec<Frame>| {
         let position = frames.iter().rposition(|frame| frame.token == token)?;
-        let frame = frames.remove(position);
-        let scopes_inside = frames[position..].iter().filter(|inner| Arc::ptr_eq(&inner.tracker, &frame.tracker));
-        let scopes_inside = scopes_inside.filter_map(|inner| match inner.kind {
-            FrameKind::Scope(at) => Some((inner.site, at)),
-            _ => None,
-        });
-        let scopes_inside: Vec<_> = scopes_inside.collect();
-        Some((frame, scopes_inside))
+        if position + 1 == frames.len() {
+            frames.pop().map(|frame| (frame, Vec::new()))
+        } else {
+            Some(take_outer(frames, position))
+        }
     };
     while let Some((frame, scopes_inside)) = FRAMES.with_borrow_mut(take_innermost) {
         frame.close(py, &scopes_inside);
     }
 }
 
+/// The frame at that position, and its count's scopes that are open inside it.
+#[cold]
+fn take_outer(frames: &mut Vec<Frame>, position: usize) -> (Frame, Vec<(SiteId, Location)>) {
+    let frame = frames.remove(position);
+    let inside = frames[position..].iter().filter(|inner| Arc::ptr_eq(&inner.tracker, &frame.tracker));
+    let scopes_inside = inside.filter_map(|inner| match inner.kind {
+        FrameKind::Scope(at) => Some((inner.site, at)),
+        _ => None,
+    });
+    let scopes_inside = scopes_inside.collect();
+    (frame, scopes_inside)
+}
+
 impl Frame {
+    #[inline]
     fn close(self, py: Python<'_>, scopes_inside: &[(SiteId, Location)]) {
         let name = |site| self.tracker.tree(py).site(site).name.clone();
         self.tracker.handle.with(|count| match (&self.kind, scopes_inside.last()) {
@@ -117,6 +135,7 @@ impl Frame {
             (FrameKind::Recompute { .. }, _) => count.end_segment(context()),
             (FrameKind::Scope(_), None) => count.close_scope(context()),
             (FrameKind::Scope(at), Some(&(inner, inner_at))) => {
+                cold_path();
                 let (closed, innermost) = (name(self.site), name(inner));
                 count.close_outer_scope(scopes_inside.len(), (&closed, *at), (&innermost, inner_at), context());
             }

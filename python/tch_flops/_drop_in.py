@@ -1,6 +1,7 @@
 """`FlopCounterMode` and `ModuleTracker`, with PyTorch's signatures and results."""
 
 import collections
+import functools
 import warnings
 from collections.abc import Mapping
 from types import TracebackType
@@ -96,12 +97,22 @@ class FlopCounterMode:
         if mods is not None:
             warnings.warn("mods argument is not needed anymore, you can stop passing it", stacklevel=2)
         self.depth, self.display, self.skip_unsupported = depth, display, skip_unsupported
-        self.flop_registry = _formulas.with_registered(custom_mapping)
-        self.mod_tracker = ModuleTracker()
-        self._counter = self.mod_tracker._counter = _DropInCounter(self.flop_registry, eager)
+        self._counter = _DropInCounter(_formulas.with_registered(custom_mapping), eager)
         self._flop_counts: FlopCounts = collections.defaultdict(lambda: collections.defaultdict(int))
         self._already_read: dict[tuple[str, Any], int] = {}
         self._has_unread_work = False
+
+    @functools.cached_property
+    def flop_registry(self) -> dict[Any, Formula]:
+        """This counter's formulas. A change holds from the next block on."""
+        return dict(self._counter.formulas)
+
+    @functools.cached_property
+    def mod_tracker(self) -> ModuleTracker:
+        """Says which modules are running while this counter does."""
+        tracker = ModuleTracker()
+        tracker._counter = self._counter
+        return tracker
 
     @property
     def report(self) -> Report:
@@ -144,7 +155,7 @@ class FlopCounterMode:
         return str(theirs.get_table(depth))
 
     def __enter__(self) -> "FlopCounterMode":
-        self._counter.formulas = self.flop_registry
+        self._counter.formulas = vars(self).get("flop_registry", self._counter.formulas)
         self._counter.__enter__()
         self._flop_counts.clear()
         self._already_read, self._has_unread_work = {}, True
@@ -171,7 +182,7 @@ class FlopCounterMode:
 
     def _read_counts(self) -> dict[tuple[str, Any], int]:
         counts: dict[tuple[str, Any], int] = collections.defaultdict(int)
-        targets = {_formulas.name_of(target): target for target in _formulas.needed(self.flop_registry)}
+        targets = {_formulas.name_of(target): target for target in _formulas.needed(self._counter.formulas)}
         report = self._counter.report_so_far()
         work = [(row.path, cost.operator, cost.flops.executed) for row, cost in _in_running_order(report)]
         # PyTorch's totals have the optimiser's products in them.

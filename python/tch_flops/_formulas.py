@@ -17,6 +17,9 @@ Formula = Callable[..., Any]
 
 _has_built_in_formula = functools.cache(_native.has_formula)
 
+_last_registry: dict[Any, Formula] = {}
+"""A copy that counts share. To copy the registry takes several times as long as to compare it."""
+
 _last_needed: tuple[Mapping[Any, Formula], dict[Any, Formula]] = {}, {}
 """The last argument and result of `needed`, which most counts share."""
 
@@ -76,12 +79,15 @@ def registry() -> dict[Any, Formula]:
     return formulas
 
 
-def with_registered(own: Mapping[Any, Formula] | None) -> dict[Any, Formula]:
-    """The registry, and over it the formulas of one count."""
+def with_registered(own: Mapping[Any, Formula] | None) -> Mapping[Any, Formula]:
+    """The registry as it is now, and over it the formulas of one count. It never changes."""
+    global _last_registry
+    if _last_registry != registry():
+        _last_registry = registry().copy()
     if not own:
-        return registry().copy()
+        return _last_registry
     wrap = private("torch.utils.flop_counter:shape_wrapper")
-    return registry() | {target: f if getattr(f, "_get_raw", False) else wrap(f) for target, f in own.items()}
+    return _last_registry | {target: f if getattr(f, "_get_raw", False) else wrap(f) for target, f in own.items()}
 
 
 def needed(formulas: Mapping[Any, Formula]) -> dict[Any, Formula]:

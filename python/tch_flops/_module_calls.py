@@ -37,8 +37,8 @@ class _CodeSwap:
 class ModuleCalls:
     """It swaps the code of `_call_impl`, which is the quicker way, or else patches the class.
 
-    The class is patched once the process has compiled: dynamo must never run the swapped code, and `Module.compile`
-    goes around it. So it is if another library has replaced `_call_impl`.
+    The class is patched if another library has replaced `_call_impl`, and once the process has compiled: dynamo must
+    never run the swapped code, and `Module.compile` goes around it.
     """
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class ModuleCalls:
         )
         # Its `patch` runs once, when the first compiler is set up. Unlike dynamo's caches, no reset makes it forget.
         self._patcher = private("torch._dynamo.eval_frame:TorchPatcher")
-        private("torch._dynamo.eval_frame:TorchPatcher.patch")
+        private("torch._dynamo.eval_frame:TorchPatcher.patch.cache_parameters")
         self._lock = threading.Lock()
         self._applied: AbstractContextManager[None] | None = None
         self._is_wanted = self.has_compiled = False

@@ -62,7 +62,8 @@ def _hook_for_closure(frame: FrameType | None) -> RemovableHandle | None:
         frame = frame.f_back
     variables = {} if frame is None else frame.f_locals
     arguments, keywords = variables.get("args", ()), variables.get("kwargs", {})
-    if not any(map(_is_closure, (*arguments[1:], *keywords.values()))):
+    given = (*arguments[1:], *keywords.values())
+    if not given or not any(map(_is_closure, given)):
         return None
     hook: RemovableHandle = arguments[0].register_step_pre_hook(_with_closures_as_model)
     return hook

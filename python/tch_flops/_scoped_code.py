@@ -11,20 +11,20 @@ from types import CodeType, FunctionType
 
 from torch.nn.modules import module as torch_module
 
-from ._native import OpenCall
+from . import _native
 
-_PLACEHOLDER = "tch_flops.OpenCall"
-"""A constant that is swapped for the class, since a global would have to be added to torch."""
+_PLACEHOLDER = "tch_flops._native"
+"""A constant that is swapped for the module, since a global would have to be added to torch."""
 
 _OUTPUT = "_tch_flops_output"
 
 _AROUND_THE_BODY = f"""
 {_OUTPUT} = None
-_tch_flops_call = {_PLACEHOLDER!r}.begin(self, args, kwargs)
+_tch_flops_keywords = kwargs
 try:
-    ...
+    {_PLACEHOLDER!r}.begin_call(self, args, kwargs)
 finally:
-    _tch_flops_call.end({_OUTPUT})
+    {_PLACEHOLDER!r}.end_call(_tch_flops_keywords, {_OUTPUT})
 """
 
 
@@ -42,7 +42,7 @@ def scoped_code(function: object) -> CodeType | None:
     definitions = (node for node in ast.walk(source) if isinstance(node, ast.FunctionDef))
     _put_in_a_scope(next(node for node in definitions if node.lineno == original.co_firstlineno))
     code = _compiled_like(original, source)
-    return code and code.replace(co_consts=tuple(OpenCall if one == _PLACEHOLDER else one for one in code.co_consts))
+    return code and code.replace(co_consts=tuple(_native if one == _PLACEHOLDER else one for one in code.co_consts))
 
 
 def _compiled_like(original: CodeType, source: ast.Module) -> CodeType | None:
@@ -65,7 +65,7 @@ def _put_in_a_scope(definition: ast.FunctionDef) -> None:
         ast.copy_location(node, definition.body[0])
     for node in ast.walk(around):
         if isinstance(node, ast.Try):
-            node.body = [_OutputKeeper().visit(statement) for statement in definition.body]
+            node.body += [_OutputKeeper().visit(statement) for statement in definition.body]
             break
     definition.body = around.body
     ast.fix_missing_locations(definition)
