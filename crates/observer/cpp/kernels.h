@@ -4,12 +4,15 @@
 // functorch and tensor subclasses. A composite is taken apart by autograd's keys, so it is observed on those too.
 #pragma once
 
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward_ops.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_ops.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/bmm_ops.h>
 #include <ATen/ops/mm_ops.h>
 #include <c10/util/FunctionRef.h>
 
 #include "composites.h"
+#include "plain_values.h"
 #include "real_kernels.h"
 #include "registration.h"
 
@@ -125,21 +128,21 @@ class ObservingKernel final : public c10::OperatorKernel {
   std::optional<Key> backend_;
 };
 
-// The same on BackendSelect with no boxing, for the dense products that make up most calls.
+// The same on BackendSelect with no boxing, for the operators that make up most calls.
 template <class Op, class Signature = typename Op::schema>
 struct UnboxedKernel;
-template <class Op, class... Args>
-struct UnboxedKernel<Op, at::Tensor(Args...)> {
+template <class Op, class Result, class... Args>
+struct UnboxedKernel<Op, Result(Args...)> {
   static inline const Hook* hook = nullptr;
   static inline const c10::KernelFunction* boxed = nullptr;
 
   static constexpr auto kBelow = keys_below(Key::BackendSelect);
 
-  C10_ALWAYS_INLINE static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
+  C10_ALWAYS_INLINE static Result call(c10::DispatchKeySet keys, Args... args) {
     return TagList::is_any_alive() ? observe(keys, args...) : Redispatch<Op>::call(keys & kBelow, args...);
   }
 
-  [[gnu::flatten]] C10_NOINLINE static at::Tensor observe(c10::DispatchKeySet keys, Args... args) {
+  [[gnu::flatten]] C10_NOINLINE static Result observe(c10::DispatchKeySet keys, Args... args) {
     auto& thread_keys = c10::impl::raw_local_dispatch_key_set;
     bool has_python_formula = !kIsLinked && hook->has_user_formulas.load(std::memory_order_relaxed);
     if (C10_UNLIKELY(!is_visible(thread_keys))) return Redispatch<Op>::call(keys & kBelow, args...);
@@ -147,24 +150,24 @@ struct UnboxedKernel<Op, at::Tensor(Args...)> {
     PartsHidden parts(thread_keys);
     auto result = Redispatch<Op>::call(keys & kBelow, args...);
     if (const auto& tags = count_tags(); C10_LIKELY(!tags.counts.empty())) {
-      Value arguments[] = {value_of(args)...}, returned = dense_value(result);
-      deliver(hook->op.load(std::memory_order_relaxed), keys, tags, {(is_recorded_tensor(args) || ...)}, {arguments, sizeof...(Args)}, {&returned, 1});
+      Value arguments[] = {plain_value(args)...};
+      auto results = plain_results(result);
+      NodesMade nodes{(is_recorded_argument(args) || ...)};
+      deliver(hook->op.load(std::memory_order_relaxed), keys, tags, nodes, {arguments, sizeof...(Args)}, {results.data(), results.size()});
     }
     return result;
   }
 
-  C10_NOINLINE static at::Tensor call_boxed(c10::DispatchKeySet keys, Args... args) {
-    return boxed->template call<at::Tensor, Args...>(hook->handle, keys, args...);
+  C10_NOINLINE static Result call_boxed(c10::DispatchKeySet keys, Args... args) {
+    return boxed->template call<Result, Args...>(hook->handle, keys, args...);
   }
 
-  // A subclass in Python may have a layout of its own. An undefined tensor makes the operator fail before it is read.
-  static constexpr c10::DispatchKeySet kNotDense{Key::Sparse, Key::SparseCsr, Key::NestedTensor, Key::MkldnnCPU, Key::Python};
-  static bool has_plain_value(const at::Tensor& tensor) { return !tensor.key_set().has_any(kNotDense); }
-  static bool has_plain_value(const at::Scalar& scalar) { return !scalar.isSymbolic(); }
-  static Value value_of(const at::Tensor& tensor) { return dense_value(tensor); }
-  static Value value_of(const at::Scalar& scalar) { return scalar_value(scalar); }
-  static bool is_recorded_tensor(const at::Tensor& tensor) { return is_recorded(tensor); }
-  static bool is_recorded_tensor(const at::Scalar&) { return false; }
+  static bool is_recorded_argument(const at::Tensor& tensor) { return is_recorded(tensor); }
+  static bool is_recorded_argument(const std::optional<at::Tensor>& tensor) { return tensor && is_recorded(*tensor); }
+  template <class Other>
+  static bool is_recorded_argument(const Other&) {
+    return false;
+  }
 };
 
 template <class Op>
@@ -172,20 +175,23 @@ bool is_operator(const c10::OperatorHandle& handle) {
   return handle.operator_name().name == Op::name && handle.operator_name().overload_name == Op::overload_name;
 }
 
-template <class Op>
-c10::KernelFunction unboxed_kernel(const Hook& hook, const c10::KernelFunction& boxed) {
-  Redispatch<Op>::prepare(hook.handle);
-  UnboxedKernel<Op>::hook = &hook;
-  UnboxedKernel<Op>::boxed = new c10::KernelFunction(boxed);
-  return c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(UnboxedKernel<Op>::call));
+// The unboxed kernel of whichever of these operators the hook is for, or else `boxed`.
+template <class Op, class... Others>
+c10::KernelFunction unboxed_if_one_of(const Hook& hook, const c10::KernelFunction& boxed) {
+  if (is_operator<Op>(hook.handle)) {
+    Redispatch<Op>::prepare(hook.handle);
+    UnboxedKernel<Op>::hook = &hook;
+    UnboxedKernel<Op>::boxed = new c10::KernelFunction(boxed);
+    return c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(UnboxedKernel<Op>::call));
+  }
+  if constexpr (sizeof...(Others) > 0) return unboxed_if_one_of<Others...>(hook, boxed);
+  return boxed;
 }
 
 inline c10::KernelFunction observing_kernel(const Hook& hook, Key key, std::optional<Key> backend) {
   auto boxed = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<ObservingKernel>(hook, key, backend));
-  if (is_operator<at::_ops::mm>(hook.handle)) return unboxed_kernel<at::_ops::mm>(hook, boxed);
-  if (is_operator<at::_ops::bmm>(hook.handle)) return unboxed_kernel<at::_ops::bmm>(hook, boxed);
-  if (is_operator<at::_ops::addmm>(hook.handle)) return unboxed_kernel<at::_ops::addmm>(hook, boxed);
-  return boxed;
+  return unboxed_if_one_of<at::_ops::mm, at::_ops::bmm, at::_ops::addmm, at::_ops::_scaled_dot_product_flash_attention_for_cpu,
+                           at::_ops::_scaled_dot_product_flash_attention_for_cpu_backward>(hook, boxed);
 }
 
 }  // namespace tch_flops

@@ -34,16 +34,21 @@ bool observe_on(Hook& hook, Key key, std::optional<Key> backend = std::nullopt) 
   return true;
 }
 
+bool must_be_seen_whole(const Hook& composite, Key backend) {
+  if (composite.has_user_formulas) return true;
+  // A kernel for a real device would keep `torch.export` from taking a recurrent layer apart in its own way.
+  if (composite.composite == Composite::Recurrent) return backend == Key::Meta;
+  // The CPU pads no heads.
+  return composite.composite != Composite::Attention || backend != Key::CPU;
+}
+
 // False if the operator cannot be observed.
 bool observe(Hook& hook) {
   // libtorch's factory functions have a BackendSelect kernel of their own.
   if (!observe_on(hook, Key::BackendSelect)) return kIsLinked && observe_on(hook, kNamingKey);
   if (!is_composite(hook.handle)) return true;
-  // A kernel for a real device would keep `torch.export` from taking a recurrent layer apart in its own way.
-  bool is_for_meta_alone = hook.composite == Composite::Recurrent && !hook.has_user_formulas;
   for (auto [autograd, backend] : kAutogradKeys) {
-    if (is_for_meta_alone && backend != Key::Meta) continue;
-    if (!hook.handle.hasKernelForDispatchKey(backend)) observe_on(hook, autograd, backend);
+    if (must_be_seen_whole(hook, backend) && !hook.handle.hasKernelForDispatchKey(backend)) observe_on(hook, autograd, backend);
   }
   return true;
 }

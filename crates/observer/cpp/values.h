@@ -21,17 +21,23 @@ C10_ALWAYS_INLINE Value dense_value(const at::Tensor& tensor) {
   return {Value::Dense, static_cast<int8_t>(tensor.scalar_type()), is_marked(tensor), 0, {sizes.data(), sizes.size()}, {}, &tensor};
 }
 
-C10_ALWAYS_INLINE Value scalar_value(const c10::Scalar& scalar) {
+inline Value int_value(int64_t number) {
   Value value;
-  if (scalar.isIntegral(/*includeBool=*/true)) {
-    value.kind = Value::Int;
-    value.number = scalar.toLong();
-  } else if (scalar.isFloatingPoint()) {
-    double number = scalar.toDouble();
-    value.kind = Value::Float;
-    std::memcpy(&value.number, &number, sizeof number);
-  }
+  value.kind = Value::Int;
+  value.number = number;
   return value;
+}
+
+inline Value float_value(double number) {
+  Value value;
+  value.kind = Value::Float;
+  std::memcpy(&value.number, &number, sizeof number);
+  return value;
+}
+
+C10_ALWAYS_INLINE Value scalar_value(const c10::Scalar& scalar) {
+  if (scalar.isIntegral(/*includeBool=*/true)) return int_value(scalar.toLong());
+  return scalar.isFloatingPoint() ? float_value(scalar.toDouble()) : Value();
 }
 
 // The values of one call, and the owner of all that they point to but for the arguments themselves.

@@ -27,6 +27,7 @@ pub const SOURCES: &[(&str, &str)] = with_text![
     "measuring_callback.h",
     "operator_facts.h",
     "operators.cpp",
+    "plain_values.h",
     "private_fields.h",
     "real_kernels.h",
     "recurrent_layers.h",
