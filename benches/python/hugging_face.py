@@ -1,6 +1,7 @@
 """Counted time over plain time in Python, on a Hugging Face Llama, with entering and leaving inside the timing."""
 
 import functools
+import random
 import statistics
 import sys
 import time
@@ -22,6 +23,9 @@ SIZES = [(32, 16), (256, 128)]
 
 SECONDS_PER_TARGET = 20
 SECONDS_PER_PEER = 5
+
+FRAMES_IN_A_BLOCK = 140
+"""Of `call_at_depth`, in the 16 kB by which Python's stack grows."""
 
 
 def memory_tracker(model: torch.nn.Module) -> AbstractContextManager[object]:
@@ -56,22 +60,30 @@ def llama(width: int, tokens: int) -> tuple[torch.nn.Module, Work]:
     return model, step
 
 
+def call_at_depth(depth: int, measure: Callable[[], float]) -> float:
+    return call_at_depth(depth - 1, measure) if depth else measure()
+
+
 def overhead(tool: Tool, model: torch.nn.Module, step: Work, budget: float) -> float:
-    """The median over pairs, whose order alternates."""
+    """The median over pairs.
+
+    Python maps its stack in blocks, and collects garbage every so many objects. At one depth and in a fixed order,
+    either can fall on one side every time. So each pair has a depth and an order by chance.
+    """
 
     def run_under(tool: Tool) -> None:
         with tool(model):
             step()
 
-    # Both sides run the step at one depth, since Python maps and unmaps its stack in blocks of 16 kB.
     plain, counted = functools.partial(run_under, nullcontext), functools.partial(run_under, tool)
     plain()
     counted()
-    ratios: list[float] = []
+    chance, ratios = random.Random(0), list[float]()
     end = time.perf_counter() + budget
     while len(ratios) < 5 or time.perf_counter() < end:
-        order = [plain, counted] if len(ratios) % 2 else [counted, plain]
-        times = {work: seconds(work) for work in order}
+        depth, times = chance.randrange(FRAMES_IN_A_BLOCK), dict[Work, float]()
+        for work in chance.sample([plain, counted], 2):
+            times[work] = call_at_depth(depth, functools.partial(seconds, work))
         ratios.append(times[counted] / times[plain])
     return statistics.median(ratios)
 

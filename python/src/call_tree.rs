@@ -82,12 +82,19 @@ impl CallTree {
         if let Some(id) = self.modules.known(object) {
             return Ok(Some(id));
         }
-        match object.getattr_opt(intern!(py, "_orig_mod"))? {
+        if is_from_a_compiler(object)? {
             // `torch.compile`'s wrapper stands for the module inside it.
-            Some(inside) if is_from_a_compiler(object)? => self.meet(caller, &inside, is_backward),
-            _ if namespace.is_some() && self.modules.is_a_slice(object)? => Ok(None),
-            _ if (is_backward || self.is_in_compiled_code(caller)) && is_from_a_compiler(object)? => Ok(None),
-            _ => self.modules.add(object).map(Some),
+            if let Some(inside) = object.getattr_opt(intern!(py, "_orig_mod"))? {
+                return self.meet(caller, &inside, is_backward);
+            }
+            if is_backward || self.is_in_compiled_code(caller) {
+                return Ok(None);
+            }
+        }
+        if namespace.is_some() && self.modules.is_a_slice(object)? {
+            Ok(None)
+        } else {
+            self.modules.add(object).map(Some)
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::hash::{Hash, Hasher};
+use std::sync::{Mutex, PoisonError};
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -38,6 +39,15 @@ pub struct Modules {
     structure: FxHasher,
 }
 
+/// Python gives out a module's weak reference again while that is alive. So keeping these spares the next count an
+/// object for each module.
+impl Drop for Modules {
+    fn drop(&mut self) {
+        static LAST: Mutex<Vec<Module>> = Mutex::new(Vec::new());
+        std::mem::swap(&mut *LAST.lock().unwrap_or_else(PoisonError::into_inner), &mut self.modules);
+    }
+}
+
 impl Modules {
     pub fn new() -> Self {
         Self {
@@ -72,18 +82,16 @@ impl Modules {
         let root = if own_children.is_empty() { self.add_loner(object, &class)? } else { self.add_one(object)? };
         (root, &class).hash(&mut self.structure);
         self.modules[root].class = Some(class);
-        let mut unread = vec![(root, own_children.into_iter())];
-        while let Some((owner, siblings)) = unread.last_mut() {
-            let owner = *owner;
-            let Some((name, child)) = siblings.next() else {
-                unread.pop();
-                continue;
-            };
+        // The next to read is on top.
+        let mut unread = Vec::with_capacity(FEW_MODULES);
+        unread.extend(own_children.into_iter().rev().map(|(name, child)| (root, name, child)));
+        while let Some((owner, name, child)) = unread.pop() {
             let id = match self.known(&child) {
                 Some(id) => id,
                 None => {
-                    let id = self.add_one(&child)?;
-                    unread.push((id, children(&child)?.into_iter()));
+                    let (id, first_new) = (self.add_one(&child)?, unread.len());
+                    each_child(&child, |name, grandchild| unread.push((id, name, grandchild)))?;
+                    unread[first_new..].reverse();
                     id
                 }
             };
@@ -231,12 +239,16 @@ pub fn first_parameter<'py>(module: Bound<'py, PyAny>) -> PyResult<Option<Bound<
     Ok(None)
 }
 
+fn each_child<'py>(module: &Bound<'py, PyAny>, mut visit: impl FnMut(SmolStr, Bound<'py, PyAny>)) -> PyResult<()> {
+    each_entry(module, intern!(module.py(), "_modules"), |name, child| {
+        visit(name.str()?.to_string_lossy().into(), child);
+        Ok(())
+    })
+}
+
 fn children<'py>(module: &Bound<'py, PyAny>) -> PyResult<Vec<(SmolStr, Bound<'py, PyAny>)>> {
     let mut children = Vec::new();
-    each_entry(module, intern!(module.py(), "_modules"), |name, child| {
-        children.push((name.str()?.to_string_lossy().into(), child));
-        Ok(())
-    })?;
+    each_child(module, |name, child| children.push((name, child)))?;
     Ok(children)
 }
 
@@ -259,6 +271,7 @@ fn each_entry<'py>(
     let mut unless_none =
         |(name, value): (_, Bound<'py, PyAny>)| if value.is_none() { Ok(()) } else { visit(name, value) };
     match table.cast_exact::<PyDict>() {
+        Ok(table) if table.is_empty() => Ok(()),
         Ok(table) => table.iter().try_for_each(unless_none),
         Err(_) => table.call_method0("items")?.try_iter()?.try_for_each(|pair| unless_none(pair?.extract()?)),
     }

@@ -132,7 +132,7 @@ class Counter:
             changes.append(_outside_dispatcher.HIGHER_ORDER_OPERATORS)
         changes += _dry_run.changes_for(None if self._model is None else self._model())
         if self._memory:
-            changes.append(_memory.WATCHES)
+            changes.append(_memory.RESIZES)
         if self._eager:
             changes.append(EAGER_STANCE)
         return changes

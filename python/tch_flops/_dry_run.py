@@ -31,8 +31,8 @@ def changes_for(model: torch.nn.Module | None) -> tuple[Shared, ...]:
 
 
 def _is_meta_the_default() -> bool:
-    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    return any(getattr(mode, "device", None) == _META for mode in modes)
+    size = torch._C._len_torch_function_stack()
+    return size > 0 and any(getattr(torch._C._get_function_stack_at(at), "device", None) == _META for at in range(size))
 
 
 def note_autocast_if_on() -> None:

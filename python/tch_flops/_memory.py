@@ -1,14 +1,11 @@
 """What measuring memory needs from Python: which storages are what, and their sizes before a resize."""
 
-import contextlib
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from . import _native
+from . import _native, _optimizers
 from ._native import Replacements
 from ._replace import Replacement, Shared
 from ._torch import private
@@ -22,13 +19,8 @@ STATELESS_MODULES = frozenset(
 )
 """The most frequent of the classes whose calls change no object. A count need not look."""
 
-_optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
-"""Those that have taken a step while memory was measured."""
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    """For a DTensor, this rank's part."""
-    return getattr(tensor, "_local_tensor", tensor)
+_LOCAL = "_local_tensor"
+"""A DTensor's attribute for this rank's part."""
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> list[int]:
@@ -36,7 +28,7 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> list[int]:
     addresses = []
     for tensor in tensors:
         try:
-            addresses.append(_local(tensor).untyped_storage()._cdata)
+            addresses.append(getattr(tensor, _LOCAL, tensor).untyped_storage()._cdata)
         except (RuntimeError, ValueError):
             # A sparse or a lazy tensor has no storage.
             continue
@@ -44,15 +36,16 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 
 def optimizer_state() -> list[int]:
-    states = [state for optimizer in list(_optimizers) for state in optimizer.state.values() if isinstance(state, dict)]
-    return storages_of(value for state in states for value in state.values() if isinstance(value, torch.Tensor))
+    optimizers = [one for reference in list(_optimizers.stepped.values()) if (one := reference()) is not None]
+    states = [state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict)]
+    return storages_of([value for state in states for value in state.values() if isinstance(value, torch.Tensor)])
 
 
 def show_gradients(parameters: Iterable[torch.Tensor]) -> None:
     """The last step's gradients take memory until `zero_grad`, which frees them with no operator."""
-    gradients = [_local(one.grad) for one in parameters if one.is_leaf and one.grad is not None]
+    gradients = [getattr(grad, _LOCAL, grad) for one in parameters if one.is_leaf and (grad := one.grad) is not None]
     if gradients:
-        torch.ops.tch_flops.gradients_at_start(gradients)
+        torch.ops.tch_flops.gradients_at_start.default(gradients)
 
 
 def _shown_first(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,19 +61,4 @@ def _shown_first(original: Callable[..., Any]) -> Callable[..., Any]:
 
 _resizes = Replacements(Replacement(torch.UntypedStorage, "resize_", _shown_first))
 
-
-@contextlib.contextmanager
-def _watches() -> Iterator[None]:
-    try:
-        with _resizes, register_optimizer_step_pre_hook(_note_optimizer):
-            yield
-    finally:
-        _optimizers.clear()
-
-
-def _note_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling():
-        _optimizers.add(optimizer)
-
-
-WATCHES = Shared(_watches)
+RESIZES = Shared(lambda: _resizes)

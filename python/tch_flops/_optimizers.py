@@ -6,6 +6,7 @@ compiled code does not depend on it, as it does on the list of hooks.
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -25,6 +26,9 @@ _NO_CLOSURES = (torch.nn.Module, type)
 _open_steps: dict[int, RemovableHandle | None] = {}
 """By the address of its range, each with the hook that wraps its closure."""
 
+stepped: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
+"""Those that have taken a step since the first of the running counts began, by their addresses."""
+
 
 def replacements() -> list[Replacement]:
     private("torch.optim:Optimizer.profile_hook_step")
@@ -37,7 +41,7 @@ def _begins_step(original: Callable[..., Any]) -> Callable[..., Any]:
     def enter(profiler_range: Any) -> Any:
         entered = original(profiler_range)
         if profiler_range.name.startswith(_RANGE_PREFIX) and _native.is_observing():
-            _open_steps[id(profiler_range)] = _hook_for_closure(sys._getframe(1))
+            _open_steps[id(profiler_range)] = _note_step(sys._getframe(1))
             _native.begin_optimizer_step(id(profiler_range))
         return entered
 
@@ -56,17 +60,20 @@ def _ends_step(original: Callable[..., Any]) -> Callable[..., Any]:
     return leave
 
 
-def _hook_for_closure(frame: FrameType | None) -> RemovableHandle | None:
-    """A closure runs the model, as for L-BFGS and in Lightning. `frame` is at or inside torch's `step`."""
+def _note_step(frame: FrameType | None) -> RemovableHandle | None:
+    """`frame` is at or inside torch's `step`.
+
+    A closure runs the model, as for L-BFGS and in Lightning. If the step has one, this gives the hook that wraps it.
+    """
     while frame is not None and frame.f_globals.get("__name__") != _MODULE_OF_THE_WRAPPER:
         frame = frame.f_back
     variables = {} if frame is None else frame.f_locals
-    arguments, keywords = variables.get("args", ()), variables.get("kwargs", {})
-    given = (*arguments[1:], *keywords.values())
-    if not given or not any(map(_is_closure, given)):
+    if not variables.get("args"):
         return None
-    hook: RemovableHandle = arguments[0].register_step_pre_hook(_with_closures_as_model)
-    return hook
+    optimizer, *given = *variables["args"], *variables.get("kwargs", {}).values()
+    stepped[id(optimizer)] = weakref.ref(optimizer)
+    has_closure = given and any(map(_is_closure, given))
+    return optimizer.register_step_pre_hook(_with_closures_as_model) if has_closure else None
 
 
 def _is_closure(argument: object) -> bool:

@@ -93,6 +93,7 @@ class _Patches:
         self._module_calls.__exit__()
         self._others.__exit__()
         self._compiling.end_all()
+        _optimizers.stepped.clear()
 
 
 def _compiled_code_runs_eagerly() -> contextlib.AbstractContextManager[object]:
