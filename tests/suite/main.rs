@@ -28,6 +28,7 @@ mod operators;
 mod oracles;
 mod plans;
 mod recomputes;
+mod repeated_steps;
 mod rows;
 mod same_as_real;
 #[cfg(feature = "cli")]

@@ -1,7 +1,6 @@
 //! One running count: what a front end calls.
 
 use std::borrow::Cow;
-use std::hash::Hash;
 use std::hint::cold_path;
 use std::mem::discriminant;
 use std::ops::Range;
@@ -10,41 +9,31 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tch_flops_report::build::Fault;
 use tch_flops_report::{Dtype, Error, Flops, Location, Parameters, Phase, ProblemKind, Report};
 
-use crate::buffers::Buffers;
-use crate::call::{Call, Part};
-use crate::context::{Context, NodeId};
-use crate::event::{BufferedEvent, Event, PlainEvent, PricedCall};
+use crate::call::Part;
+use crate::context::{Context, NodeId, Renumbering};
+use crate::event::{Event, PlainEvent, PricedCall};
 use crate::formula::Cost;
-use crate::last_count::LastCount;
-use crate::lazy_state::{LazyState, Outcome};
+use crate::lazy_state::Outcome;
 use crate::masks::MaskReading;
 use crate::measure::{BufferedCall, MeasuredCall, ModuleEvent, StorageChange, StorageNames};
-use crate::observed::{CallValues, ObservedCall, Operator, UsedWeights};
+use crate::observed::{CallValues, ObservedCall, UsedWeights};
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
 use crate::price::{CallDetails, PackedPrice, Price};
-use crate::pricing::{compute_dtype, in_phase, is_recorded, user_cost};
+use crate::pricing::{in_phase, is_recorded, user_cost};
 use crate::problems;
-use crate::repeat::{Fingerprint, Kind, Repeat};
+use crate::recorder::Recorder;
+use crate::repeat::{Fingerprint, Kind};
 use crate::settings::Settings;
 use crate::start::Start;
-use crate::state::CountState;
 use crate::weight_names::{SignOfUse, WeightNames};
 
 /// A count from its start to its report. Any thread may tell it what that thread runs.
-///
-/// A call that repeats the last count's needs no more work. Any other is priced at once, and then waits in its thread's
-/// buffer. Buffers are merged, and their calls placed and summed, when one is full or an answer is needed.
 pub struct Count {
-    start: Start,
-    repeat: Repeat,
-    buffers: Buffers,
-    state: Mutex<LazyState>,
+    recorder: Recorder,
     is_dry_run: AtomicBool,
-    wants_node_lifetimes: AtomicBool,
     /// The first reason not to trust the rows.
     fault: OnceLock<Box<Fault>>,
     /// What the first failure of the observer said.
@@ -59,16 +48,9 @@ impl Count {
         context: Context,
         started_at: Location,
     ) -> Self {
-        let start = Start { settings, names, first_node: context.next_node, at: started_at };
-        // Callbacks must hear of every call.
-        let last_count = start.settings.callbacks.is_empty().then(|| LastCount::take(&start));
         Self {
-            repeat: Repeat::new(last_count.as_deref().map(LastCount::expected).unwrap_or_default()),
-            buffers: Buffers::new(),
-            state: Mutex::new(LazyState::new(&start, last_count)),
-            start,
+            recorder: Recorder::new(Start { settings, names, first_node: context.next_node, at: started_at }),
             is_dry_run: context.is_dry_run.into(),
-            wants_node_lifetimes: false.into(),
             fault: OnceLock::new(),
             observer_failure: OnceLock::new(),
         }
@@ -77,7 +59,7 @@ impl Count {
     /// Those that it was started with.
     #[inline]
     pub fn settings(&self) -> &Settings {
-        &self.start.settings
+        &self.recorder.start.settings
     }
 
     /// Counts one operator call.
@@ -91,10 +73,10 @@ impl Count {
             self.note_if_dry_run(&context);
             let origin = origin_of(&context, Some(observed.nodes.clone()), weights);
             let fingerprint = Fingerprint::new(Kind::Call).with(ptr::from_ref(operator)).with(part).with(tf32);
-            let fingerprint = fingerprint.with(origin.renumbered(self.start.renumbering())).with(&observed.values);
-            if self.repeat.advance(fingerprint).is_none() {
+            let fingerprint = fingerprint.with(origin.renumbered(self.renumbering())).with(&observed.values);
+            if self.recorder.repeat.advance(fingerprint).is_none() {
                 cold_path();
-                self.push_call(fingerprint, PricedCall { origin, price: self.price(&observed) });
+                self.record_new_call(fingerprint, PricedCall { origin, price: self.price(&observed) });
             }
         }
     }
@@ -110,54 +92,22 @@ impl Count {
     }
 
     fn record_priced(&self, origin: CallOrigin, price: Price) {
-        let fingerprint =
-            Fingerprint::new(Kind::PricedCall).with(origin.renumbered(self.start.renumbering())).with(&price);
-        if self.repeat.advance(fingerprint).is_none() {
-            self.push_call(fingerprint, PricedCall { origin, price: PackedPrice::Other(Box::new(price)) });
+        let fingerprint = Fingerprint::new(Kind::PricedCall).with(origin.renumbered(self.renumbering())).with(&price);
+        if self.recorder.repeat.advance(fingerprint).is_none() {
+            self.record_new_call(fingerprint, PricedCall { origin, price: PackedPrice::Other(Box::new(price)) });
         }
     }
 
     #[inline(always)]
     fn price(&self, observed: &ObservedCall<impl CallValues>) -> PackedPrice {
-        let ObservedCall { operator, context, part, tf32, .. } = *observed;
-        observed.values.read(|arguments, results| {
-            let (call, pricing) = (operator.call(arguments, results), &self.settings().pricing);
-            let dtype = compute_dtype(operator, &call, tf32);
-            let cost = pricing.cost(operator, &call, dtype).unwrap_or_else(|fault| {
-                self.fail(*fault);
-                None
-            });
-            let is_usual = !self.settings().runs_user_code() && pricing.is_charged_as_if_alone(&part);
-            match cost.filter(|cost| is_usual && cost.rebuild == 0).and_then(|cost| cost.work.try_into().ok()) {
-                Some(flops) => PackedPrice::Usual { operator, dtype, flops },
-                None => {
-                    let flops = cost.map(|cost| in_phase(cost, context.phase()));
-                    PackedPrice::Other(self.other_price(operator, &call, dtype, flops, part))
-                }
-            }
-        })
-    }
-
-    #[cold]
-    fn other_price(
-        &self,
-        operator: &'static Operator,
-        call: &Call<'_>,
-        dtype: Dtype,
-        flops: Option<Flops>,
-        part: Part,
-    ) -> Box<Price> {
-        let priced_at = self.settings().pricing.user_formula(operator).map(|formula| formula.at);
-        let needs_details = priced_at.is_some() || !self.settings().callbacks.is_empty();
-        let details = needs_details.then(|| details_of(call, priced_at));
-        Box::new(Price { operator: Cow::Borrowed(&operator.schema.name), dtype, flops, part, details })
+        PackedPrice::of(observed, self.settings(), |fault| self.fail(fault))
     }
 
     /// Takes note of an attention's mask, and gives the `part` for a call under it. `None` if it is unreadable.
     ///
     /// Callbacks hear of each call with its FLOPs, so with any of those this waits for the mask's device.
     pub fn add_mask(&self, reading: MaskReading) -> Option<Part> {
-        self.state().masks.add(reading, !self.settings().callbacks.is_empty())
+        self.recorder.state().masks.add(reading, !self.settings().callbacks.is_empty())
     }
 
     /// Measures one call of any operator.
@@ -169,11 +119,11 @@ impl Count {
         let MeasuredCall { operator, context, first_node, duration, tensors, is_grad_enabled } = *call;
         let fingerprint = Fingerprint::new(Kind::Measured)
             .with(ptr::from_ref(operator))
-            .with(self.start.renumbering().context(context))
+            .with(self.renumbering().context(context))
             .with(context.next_node.number.wrapping_sub(first_node))
             .with((is_grad_enabled, discriminant(duration)))
             .with(tensors);
-        match self.repeat.advance(fingerprint) {
+        match self.recorder.repeat.advance(fingerprint) {
             Some(repeated) => repeated.set_nanoseconds(duration.on_host()),
             None => self.record_new_measured(call, fingerprint),
         }
@@ -181,10 +131,10 @@ impl Count {
 
     #[inline(never)]
     fn record_new_measured(&self, call: &MeasuredCall<'_>, fingerprint: Fingerprint) {
-        self.push_plain(fingerprint, || {
+        self.recorder.record_new(fingerprint, || {
             let mut buffered = BufferedCall::new(call);
             if self.settings().memory && !call.operator.only_views() {
-                buffered.add_storages(call.tensors, self.start.names.as_deref());
+                buffered.add_storages(call.tensors, self.recorder.start.names.as_deref());
             }
             PlainEvent::Measured(buffered)
         });
@@ -194,7 +144,7 @@ impl Count {
     #[inline]
     pub fn record_storage_changes(&self, changes: &[StorageChange]) {
         if !changes.is_empty() {
-            self.record(Kind::StoragesChanged, changes, |changes| PlainEvent::StoragesChanged(changes.into()));
+            self.recorder.record(Kind::StoragesChanged, changes, |changes| PlainEvent::StoragesChanged(changes.into()));
         }
     }
 
@@ -202,18 +152,18 @@ impl Count {
     pub fn record_module(&self, event: ModuleEvent, context: Context) {
         if self.settings().memory && context.running_node.is_none() {
             let thread = context.next_node.thread;
-            self.record(Kind::Module, (event, thread), |(event, thread)| PlainEvent::Module { event, thread });
+            self.recorder.record(Kind::Module, (event, thread), |(event, thread)| PlainEvent::Module { event, thread });
         }
     }
 
     /// Says what storages are for, for a front end that knows. Call it just before the end.
     pub fn name_storages(&self, names: StorageNames) {
-        self.record(Kind::StoragesNamed, names, PlainEvent::StoragesNamed);
+        self.recorder.record(Kind::StoragesNamed, names, PlainEvent::StoragesNamed);
     }
 
     /// Takes time in which the count was paused off its wall time. Call it just before the end.
     pub fn leave_out_time(&self, paused: Duration) {
-        self.state.lock().leave_out_time(paused);
+        self.recorder.leave_out_time(paused);
     }
 
     /// Counts work that went around the dispatcher. Outside forward, only the forward part of `flops` is charged.
@@ -239,8 +189,8 @@ impl Count {
     /// Opens a scope inside the open ones. Dots separate levels.
     pub fn open_scope(&self, name: &str, at: Location, context: Context) {
         let now = context.next_node;
-        let facts = (name, at, self.start.renumbering().node(now));
-        self.record(Kind::ScopeOpened, facts, |_| PlainEvent::ScopeOpened { name: name.into(), at, now });
+        let facts = (name, at, self.renumbering().node(now));
+        self.recorder.record(Kind::ScopeOpened, facts, |_| PlainEvent::ScopeOpened { name: name.into(), at, now });
     }
 
     /// Closes the innermost scope.
@@ -249,8 +199,8 @@ impl Count {
     }
 
     fn record_closed_scope(&self, inner_scopes: usize, now: NodeId) {
-        let facts = (inner_scopes, self.start.renumbering().node(now));
-        self.record(Kind::ScopeClosed, facts, |_| PlainEvent::ScopeClosed { inner_scopes, now });
+        let facts = (inner_scopes, self.renumbering().node(now));
+        self.recorder.record(Kind::ScopeClosed, facts, |_| PlainEvent::ScopeClosed { inner_scopes, now });
     }
 
     /// Closes a scope while `inner_scopes` others are open inside it. [`finish`](Self::finish) then fails.
@@ -267,7 +217,7 @@ impl Count {
 
     /// Writes the rows of this thread's calls to `log`, until [`end_segment`](Self::end_segment).
     pub fn begin_first_run(&self, log: Arc<ReplayLog>, context: Context) {
-        self.push(Event::FirstRunBegan { log, now: context.next_node });
+        self.recorder.record_unrepeatable(Event::FirstRunBegan { log, now: context.next_node });
     }
 
     /// Places this thread's calls as their first run's were, until [`end_segment`](Self::end_segment).
@@ -275,38 +225,38 @@ impl Count {
     /// `scopes` is the path that was open then. That is enough unless rows come from weights, which needs the `log`.
     pub fn begin_recompute(&self, scopes: &str, log: Option<Arc<ReplayLog>>, context: Context) {
         let Context { next_node: now, running_node, .. } = context;
-        self.push(Event::RecomputeBegan { scopes: scopes.into(), log, now, running_node });
+        self.recorder.record_unrepeatable(Event::RecomputeBegan { scopes: scopes.into(), log, now, running_node });
     }
 
     /// Takes note that this thread's recompute leaves out a call of its first run, so that later ones keep their rows.
     pub fn skip_call(&self, operator: &str, context: Context) {
-        self.push(Event::CallSkipped { operator: operator.into(), now: context.next_node });
+        self.recorder.record_unrepeatable(Event::CallSkipped { operator: operator.into(), now: context.next_node });
     }
 
     /// Ends this thread's latest first run or recompute.
     pub fn end_segment(&self, context: Context) {
-        self.push(Event::SegmentEnded { now: context.next_node });
+        self.recorder.record_unrepeatable(Event::SegmentEnded { now: context.next_node });
     }
 
     /// Whether the count has grown so long that it forgets dead graphs. It then needs [`watch_node`](Self::watch_node).
     #[inline]
     pub fn wants_node_lifetimes(&self) -> bool {
-        self.wants_node_lifetimes.load(Ordering::Relaxed)
+        self.recorder.wants_node_lifetimes()
     }
 
     /// Keeps the rows of the nodes around `node` for as long as that one is alive.
     pub fn watch_node(&self, node: NodeId, lifetime: Arc<dyn NodeLifetime>) {
-        self.push(Event::NodeWatched { node, lifetime });
+        self.recorder.record_unrepeatable(Event::NodeWatched { node, lifetime });
     }
 
     /// Takes note that a named weight was the table of an embedding.
     pub fn record_embedding(&self, weight: u32) {
-        self.record(Kind::UsedAsEmbedding, weight, |weight| PlainEvent::UsedAsEmbedding { weight });
+        self.recorder.record(Kind::UsedAsEmbedding, weight, |weight| PlainEvent::UsedAsEmbedding { weight });
     }
 
     /// Says what else was seen of the named weights, so that the advice is true if no counted operator used one.
     pub fn record_sign_of_use(&self, sign: SignOfUse) {
-        self.record(Kind::WeightsUsed, sign, PlainEvent::WeightsUsed);
+        self.recorder.record(Kind::WeightsUsed, sign, PlainEvent::WeightsUsed);
     }
 
     /// Takes note that observing has failed, so some work may be missing.
@@ -317,29 +267,29 @@ impl Count {
     /// Puts parameters in a row, for a front end that knows its modules. Parameters with one `set` are the same
     /// weights in every report, so that a merge counts them once.
     pub fn add_parameters(&self, path: &Arc<str>, parameters: Parameters, set: u64) {
-        self.record(Kind::ModuleParameters, (path, parameters, set), |(path, parameters, set)| {
+        self.recorder.record(Kind::ModuleParameters, (path, parameters, set), |(path, parameters, set)| {
             PlainEvent::ModuleParameters { path: path.clone(), parameters, set }
         });
     }
 
     /// Adds a problem that a front end has found. The message gives the fact and the fix.
     pub fn add_problem(&self, kind: ProblemKind, message: String) {
-        self.state().other_problems.push((kind, message));
+        self.recorder.state().other_problems.push((kind, message));
     }
 
     /// The work that has its row by now, with no problems and no named weights.
     pub fn report_so_far(&self) -> Report {
-        self.state().report_so_far()
+        self.recorder.state().report_so_far()
     }
 
     /// The path that the backward of a node is charged to.
     pub fn path_of(&self, node: NodeId) -> Arc<str> {
-        self.state().placer.path_of(node)
+        self.recorder.state().placer.path_of(node)
     }
 
     /// The path of the row whose weight was used last.
     pub fn last_weighted_path(&self) -> Option<Arc<str>> {
-        self.state().placer.last_weighted_path()
+        self.recorder.state().placer.last_weighted_path()
     }
 
     /// The report. `parameters` has the size of each named weight.
@@ -348,20 +298,24 @@ impl Count {
     /// The rows cannot be trusted, or a strict count may be too low. The error holds the report.
     pub fn finish(&self, parameters: &[Parameters]) -> Result<Report, Error> {
         if !self.settings().callbacks.is_empty() {
-            self.state().place_all();
+            self.recorder.state().place_all();
             self.run_callbacks();
         }
         let is_dry_run = self.is_dry_run.load(Ordering::Relaxed);
-        let Outcome { mut report, overflow, device_failure } =
-            self.merged().finish(&self.start, parameters, is_dry_run);
+        let Outcome { mut report, overflow, device_failure } = self.recorder.finish(parameters, is_dry_run);
         if let Some(message) = self.observer_failure.get().or(device_failure.as_ref()) {
             self.record_observer_failure(message);
-            problems::add_observer_failure(&mut report, message, self.start.at);
+            problems::add_observer_failure(&mut report, message, self.recorder.start.at);
         }
         match self.fault.get().map(|fault| (**fault).clone()).or(overflow).or_else(|| self.fault_if_strict(&report)) {
             Some(fault) => Err(fault.into_error(report)),
             None => Ok(report),
         }
+    }
+
+    #[inline(always)]
+    fn renumbering(&self) -> Renumbering {
+        self.recorder.start.renumbering()
     }
 
     #[inline(always)]
@@ -373,8 +327,8 @@ impl Count {
     }
 
     #[inline(always)]
-    fn push_call(&self, fingerprint: Fingerprint, call: PricedCall) {
-        self.push_plain(fingerprint, || PlainEvent::Call(call));
+    fn record_new_call(&self, fingerprint: Fingerprint, call: PricedCall) {
+        self.recorder.record_new(fingerprint, || PlainEvent::Call(call));
         if !self.settings().callbacks.is_empty() {
             cold_path();
             self.run_callbacks();
@@ -395,50 +349,10 @@ impl Count {
         self.record_priced(origin_of(&context, None, UsedWeights::default()), price);
     }
 
-    /// The `facts` must hold all that the event is made from.
-    #[inline]
-    fn record<F: Hash>(&self, kind: Kind, facts: F, event: impl FnOnce(F) -> PlainEvent) {
-        let fingerprint = Fingerprint::new(kind).with(&facts);
-        if self.repeat.advance(fingerprint).is_none() {
-            cold_path();
-            self.push_plain(fingerprint, || event(facts));
-        }
-    }
-
-    #[inline(always)]
-    fn push_plain(&self, fingerprint: Fingerprint, event: impl FnOnce() -> PlainEvent) {
-        let buffered = || BufferedEvent { event: Event::Plain(event()), fingerprint: Some(fingerprint) };
-        self.buffers.push(buffered, || self.merge());
-    }
-
-    /// For an event that no count can repeat.
-    fn push(&self, event: Event) {
-        self.repeat.end();
-        self.buffers.push(|| BufferedEvent { event, fingerprint: None }, || self.merge());
-    }
-
-    #[cold]
-    fn merge(&self) {
-        drop(self.merged());
-    }
-
-    /// The state, with every event so far in it.
-    fn state(&self) -> MappedMutexGuard<'_, CountState> {
-        MutexGuard::map(self.merged(), |state| state.make_unrepeatable(&self.start))
-    }
-
-    fn merged(&self) -> MutexGuard<'_, LazyState> {
-        let mut state = self.state.lock();
-        state.repeated = self.repeat.end();
-        self.buffers.drain(|event| state.record(&self.start, event));
-        self.wants_node_lifetimes.store(state.wants_node_lifetimes(), Ordering::Relaxed);
-        state
-    }
-
     /// Callbacks run without the lock, since they may ask where they are.
     #[inline(never)]
     fn run_callbacks(&self) {
-        let ready = std::mem::take(&mut self.state().ready_for_callbacks);
+        let ready = std::mem::take(&mut self.recorder.state().ready_for_callbacks);
         for event in &ready {
             let faults = self.settings().callbacks.iter().filter_map(|callback| callback.run(event).err());
             faults.for_each(|fault| self.fail(*fault));
@@ -451,7 +365,7 @@ impl Count {
     }
 
     fn fault_if_strict(&self, report: &Report) -> Option<Fault> {
-        let at = self.start.at;
+        let at = self.recorder.start.at;
         let failed = self.observer_failure.get().map(|message| Fault::Observer { message: message.clone(), at });
         let uncounted = || (!report.uncounted().is_empty()).then_some(Fault::Uncounted { at });
         failed.or_else(uncounted).filter(|_| self.settings().strict)
@@ -462,10 +376,4 @@ impl Count {
 fn origin_of(context: &Context, nodes: Option<Range<u64>>, weights: UsedWeights) -> CallOrigin {
     let Context { next_node, running_node, .. } = *context;
     CallOrigin { phase: context.phase(), thread: next_node.thread, running_node, nodes, weights }
-}
-
-fn details_of(call: &Call<'_>, priced_at: Option<Location>) -> Box<CallDetails> {
-    let owned = |shapes: Vec<&[i64]>| shapes.into_iter().map(<[i64]>::to_vec).collect();
-    let (input_shapes, output_shapes) = (owned(call.input_shapes()), owned(call.output_shapes()));
-    Box::new(CallDetails { priced_at, input_shapes, output_shapes })
 }

@@ -34,33 +34,38 @@ mod tree;
 
 mod formula;
 pub mod shapes;
-mod weight_names;
 mod weight_origin;
 
 mod observed;
+mod weight_names;
+
+mod origin_rule;
 
 mod callback;
 mod place;
-mod price;
 mod pricing;
 
-mod event;
 mod settings;
 mod sum;
 
+mod price;
 mod start;
 
-mod buffers;
-mod last_count;
 mod masks;
 mod measure;
 mod waiting;
 
+mod event;
+
+mod buffers;
+mod last_count;
 mod state;
 
 mod problems;
 
 mod lazy_state;
+
+mod recorder;
 
 mod count;
 
@@ -68,17 +73,18 @@ pub use call::{Call, Layout, Part, Schema, Share, TensorInfo, Value};
 pub use callback::{OperatorEvent, running_callback};
 pub use context::{Context, NodeId};
 pub use count::Count;
-pub use formula::{BoundFormula, Class, Cost, MaskArgument};
+pub use formula::{BoundFormula, Class, Cost, MaskArgument, Tf32};
 pub use masks::{MaskCount, MaskReading};
 pub use measure::{
     Access, AnyOperator, DeviceName, DeviceTimer, Duration, MeasuredCall, ModuleEvent, StorageChange, StorageId,
     StorageNames, TensorUse,
 };
-pub use observed::{CallValues, ObservedCall, Operator, Tf32, UsedWeights};
+pub use observed::{CallValues, ObservedCall, Operator, UsedWeights};
+pub use origin_rule::{Combination, InputTensor};
 pub use panic_message::panic_message;
 pub use place::{NodeLifetime, ReplayLog};
 pub use settings::Settings;
 pub use tensor_spec::{DtypeName, TensorSpec};
 pub use tree::parts as path_parts;
 pub use weight_names::{NameClash, NameSource, ParameterRule, SignOfUse, WeightNames, owner_path, weight_hash};
-pub use weight_origin::{Combination, InputTensor, WeightOrigin};
+pub use weight_origin::WeightOrigin;

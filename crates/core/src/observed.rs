@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::call::{Call, Part, Schema, Value};
 use crate::context::Context;
-use crate::formula::{Class, MaskArgument, mask_argument};
+use crate::formula::{Class, MaskArgument, Tf32, mask_argument};
 use crate::weight_origin::WeightOrigin;
 
 /// One overload of a dispatcher operator.
@@ -33,22 +33,6 @@ impl Operator {
     pub fn call<'a>(&'a self, arguments: &'a [Value<'a>], results: &'a [Value<'a>]) -> Call<'a> {
         Call { schema: &self.schema, arguments, results }
     }
-}
-
-/// What decides whether a call's 32-bit work runs as TF32. The default is that of a CPU.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Hash)]
-pub struct Tf32 {
-    /// Whether cuBLAS may round.
-    pub cublas: bool,
-    /// Whether cuDNN's convolutions may.
-    pub cudnn_convolution: bool,
-    /// Whether cuDNN's RNNs may.
-    pub cudnn_rnn: bool,
-    /// If not, convolutions run as cuBLAS's products.
-    pub is_cudnn_enabled: bool,
-    /// One bit for each of the first arguments, which is set if that one is laid out channels last.
-    pub channels_last: u8,
 }
 
 /// The named weights that a call's arguments are, or were computed from.

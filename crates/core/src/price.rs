@@ -1,12 +1,16 @@
 //! What a call is charged.
 
 use std::borrow::Cow;
+use std::hint::cold_path;
 use std::sync::Arc;
 
-use tch_flops_report::{Dtype, Flops, Location, Phase, build};
+use tch_flops_report::build::{self, Fault};
+use tch_flops_report::{Dtype, Flops, Location, Phase};
 
-use crate::call::Part;
-use crate::observed::Operator;
+use crate::call::{Call, Part};
+use crate::observed::{CallValues, ObservedCall, Operator};
+use crate::pricing::{compute_dtype, in_phase};
+use crate::settings::Settings;
 
 #[derive(Clone, Hash)]
 pub(crate) struct Price {
@@ -32,6 +36,33 @@ pub(crate) enum PackedPrice {
 }
 
 impl PackedPrice {
+    /// A formula of the user's that panics is told to `fail`, and leaves the call uncounted.
+    #[inline(always)]
+    pub fn of(observed: &ObservedCall<impl CallValues>, settings: &Settings, fail: impl FnOnce(Fault)) -> Self {
+        let ObservedCall { operator, context, part, tf32, .. } = *observed;
+        observed.values.read(|arguments, results| {
+            let call = operator.call(arguments, results);
+            let dtype = compute_dtype(operator, &call, tf32);
+            let cost = settings.pricing.cost(operator, &call, dtype).map_err(|fault| fail(*fault)).unwrap_or(None);
+            let is_usual = !settings.runs_user_code() && settings.pricing.is_charged_as_if_alone(&part);
+            match cost.filter(|cost| is_usual && cost.rebuild == 0).and_then(|cost| cost.work.try_into().ok()) {
+                Some(flops) => Self::Usual { operator, dtype, flops },
+                None => {
+                    cold_path();
+                    let flops = cost.map(|cost| in_phase(cost, context.phase()));
+                    let details = CallDetails::if_needed(operator, &call, settings);
+                    Self::Other(Box::new(Price {
+                        operator: Cow::Borrowed(&operator.schema.name),
+                        dtype,
+                        flops,
+                        part,
+                        details,
+                    }))
+                }
+            }
+        })
+    }
+
     /// It can be unpacked only once.
     #[inline]
     pub fn unpack(&mut self, phase: Phase) -> Price {
@@ -52,4 +83,19 @@ pub(crate) struct CallDetails {
     pub priced_at: Option<Location>,
     pub input_shapes: Vec<Vec<i64>>,
     pub output_shapes: Vec<Vec<i64>>,
+}
+
+impl CallDetails {
+    #[inline(never)]
+    fn if_needed(operator: &Operator, call: &Call<'_>, settings: &Settings) -> Option<Box<Self>> {
+        let priced_at = settings.pricing.user_formula(operator).map(|formula| formula.at);
+        let owned = |shapes: Vec<&[i64]>| shapes.into_iter().map(<[i64]>::to_vec).collect();
+        (priced_at.is_some() || !settings.callbacks.is_empty()).then(|| {
+            Box::new(Self {
+                priced_at,
+                input_shapes: owned(call.input_shapes()),
+                output_shapes: owned(call.output_shapes()),
+            })
+        })
+    }
 }

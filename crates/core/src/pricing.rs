@@ -9,8 +9,8 @@ use tch_flops_report::build::{self, Fault};
 use tch_flops_report::{Causal, Dtype, Error, Flops, Location, Phase};
 
 use crate::call::{Call, Part, first_dtype};
-use crate::formula::{Class, Cost};
-use crate::observed::{Operator, Tf32};
+use crate::formula::{Class, Cost, Tf32};
+use crate::observed::Operator;
 use crate::panic_message::panic_message;
 
 /// An error suggests this many names, which is as many as a reader takes in at a glance.

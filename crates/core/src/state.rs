@@ -98,7 +98,11 @@ impl CountState {
         }
         if let Some(measurer) = &mut self.measurer {
             follow(&mut measurer.placer, event);
-            measurer.log(event, self.total);
+            match event {
+                Event::Plain(PlainEvent::Call(_)) => measurer.log_flops(self.total),
+                Event::Plain(PlainEvent::Module { event, thread }) => measurer.log_module(event, *thread),
+                _ => {}
+            }
         }
         self.sum_waiting_work();
     }

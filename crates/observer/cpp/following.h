@@ -1,5 +1,5 @@
 // The kernels that follow weights through the operators that compute with them. They tell Rust what each call read and
-// made, and the rule is in the core's weight_origin.rs.
+// made, and the rule is in the core's origin_rule.rs.
 //
 // They are on a key that only marked tensors have, so an operator on activations never comes here. A model that uses
 // its weights as they are brings only its norms and its biases, which take a shortcut.

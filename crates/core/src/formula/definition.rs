@@ -14,11 +14,11 @@ use crate::call::{Call, Schema, Value, first_dtype};
 const FLOPS_PER_MULTIPLY_ADD: u128 = 2;
 const FLOPS_PER_COMPLEX_MULTIPLY_ADD: u128 = 8;
 
-/// Multiply-adds, or `None` for a form of the call that the formula does not cover.
+/// How they are worked out. A function gives `None` for a form of the call that it does not cover.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Price {
+pub(super) enum MultiplyAdds {
     /// Of two matrices. Most calls are, so it is no function that they would have to jump to.
-    Product,
+    OfAProduct,
     Work(fn(&Operands<'_>) -> Option<Amount>),
     WithRebuild(fn(&Operands<'_>) -> Option<Cost<Amount>>),
 }
@@ -31,7 +31,7 @@ pub(super) struct Formula {
     /// Argument names, in the order that `price` reads them; `|` joins the names that one may have.
     /// The first gives the dtype, and the last that is a named weight gives the row.
     pub operands: &'static [&'static str],
-    pub price: Price,
+    pub price: MultiplyAdds,
     /// The compute dtype, where it is not the first operand's.
     pub dtype: Option<Dtype>,
 }
@@ -72,12 +72,12 @@ impl BoundFormula {
         let operands = || Operands { call, positions: &self.operands, causal };
         let flops = |multiply_adds: Amount| (multiply_adds * flops_per_multiply_add(dtype)).0;
         match self.formula.price {
-            Price::Product => Some(Cost { work: flops(product(&operands())?), rebuild: 0 }),
-            Price::Work(price) => {
+            MultiplyAdds::OfAProduct => Some(Cost { work: flops(product(&operands())?), rebuild: 0 }),
+            MultiplyAdds::Work(price) => {
                 cold_path();
                 Some(Cost { work: flops(price(&operands())?), rebuild: 0 })
             }
-            Price::WithRebuild(price) => {
+            MultiplyAdds::WithRebuild(price) => {
                 cold_path();
                 price(&operands()).map(|cost| Cost { work: flops(cost.work), rebuild: flops(cost.rebuild) })
             }

@@ -1,10 +1,25 @@
 //! Which of CUDA's libraries runs an operator, and so whether its fp32 work is rounded to tf32.
 
 use crate::call::{Call, Layout, Value};
-use crate::observed::Tf32;
 
 /// Products with a vector have no use for tensor cores.
 const WITH_VECTORS: [&str; 9] = ["mv", "addmv", "addmv_", "dot", "vdot", "linalg_vecdot", "addr", "addr_", "ger"];
+
+/// What decides whether a call's 32-bit work runs as TF32. The default is that of a CPU.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
+pub struct Tf32 {
+    /// Whether cuBLAS may round.
+    pub cublas: bool,
+    /// Whether cuDNN's convolutions may.
+    pub cudnn_convolution: bool,
+    /// Whether cuDNN's RNNs may.
+    pub cudnn_rnn: bool,
+    /// If not, convolutions run as cuBLAS's products.
+    pub is_cudnn_enabled: bool,
+    /// One bit for each of the first arguments, which is set if that one is laid out channels last.
+    pub channels_last: u8,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Library {

@@ -24,5 +24,6 @@ pub use attention::MaskArgument;
 pub(crate) use attention::mask_argument;
 pub use class::Class;
 pub use definition::BoundFormula;
+pub use library::Tf32;
 pub use operands::Cost;
 pub(crate) use part::{as_part, unmasked_share};

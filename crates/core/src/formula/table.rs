@@ -3,7 +3,7 @@
 use tch_flops_report::Dtype::{self, Int8};
 
 use super::amount::Amount;
-use super::definition::{Formula, Price};
+use super::definition::{Formula, MultiplyAdds};
 use super::operands::Operands;
 use super::{attention, convolution, product, recurrent};
 
@@ -12,7 +12,7 @@ const fn formula(
     operands: &'static [&'static str],
     operators: &'static str,
 ) -> Formula {
-    Formula { operators, operands, price: Price::Work(price), dtype: None }
+    Formula { operators, operands, price: MultiplyAdds::Work(price), dtype: None }
 }
 
 impl Formula {
@@ -28,7 +28,7 @@ const QKV: &[&str] = &["query|q", "key|k", "value|v"];
 #[rustfmt::skip]
 pub(super) static FORMULAS: &[Formula] = &[
     Formula {
-        price: Price::Product,
+        price: MultiplyAdds::OfAProduct,
         operands: &["mat1|batch1|mat|self", "mat2|batch2|vec|tensor|other"],
         operators: "mm bmm addmm addmm_ baddbmm baddbmm_ addbmm addbmm_ _addmm_activation mv addmv addmv_ dot vdot
             _int_mm _sparse_addmm sspaddmm hspmm _sparse_sparse_matmul _sparse_mm_reduce_impl",
@@ -94,7 +94,7 @@ pub(super) static FORMULAS: &[Formula] = &[
          _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps
          _triton_scaled_dot_attention _flash_attention_forward _flash_attention_forward_no_dropout_inplace
          _efficient_attention_forward _cudnn_attention_forward _cudnn_attention_forward_no_dropout_inplace"),
-    Formula { price: Price::WithRebuild(attention::backward), operands: QKV, dtype: None, operators:
+    Formula { price: MultiplyAdds::WithRebuild(attention::backward), operands: QKV, dtype: None, operators:
         "_scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
          _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward
          _scaled_dot_product_fused_attention_overrideable_backward _flash_attention_backward

@@ -12,9 +12,9 @@ use super::ledger::Ledger;
 use super::operator::Traffic;
 use super::operator_sums::{Calls, OperatorSums, RunningTimer};
 use super::retiming::Retiming;
+use super::trace::ModuleEvent;
 use crate::call::Part;
 use crate::context::NodeId;
-use crate::event::{Event, PlainEvent};
 use crate::observed::UsedWeights;
 use crate::place::{CallOrigin, Destination, Placer};
 use crate::settings::Settings;
@@ -148,16 +148,14 @@ impl Measurer {
         self.destinations = None;
     }
 
-    /// Logs what a plan needs of an event that is no measured call. `total` is the count's, with the event in it.
+    /// Logs for a plan that a call has been counted. `total` is the count's, with that call in it.
     #[inline]
-    pub fn log(&mut self, event: &Event, total: Flops) {
-        match (&mut self.ledger, event) {
-            (Some(ledger), Event::Plain(PlainEvent::Call(_))) => ledger.log.set_flops(total),
-            (Some(ledger), Event::Plain(PlainEvent::Module { event, thread })) => {
-                ledger.log.add_module_event(event.clone(), *thread)
-            }
-            _ => {}
-        }
+    pub fn log_flops(&mut self, total: Flops) {
+        self.ledger.iter_mut().for_each(|ledger| ledger.log.set_flops(total));
+    }
+
+    pub fn log_module(&mut self, event: &ModuleEvent, thread: u64) {
+        self.ledger.iter_mut().for_each(|ledger| ledger.log.add_module_event(event.clone(), thread));
     }
 
     /// They were found at the end of the next call that does more than view, or at the end of the count.

@@ -1,8 +1,7 @@
 //! A summary's mean step, so that runs of different lengths can be compared.
 
-use std::sync::Arc;
-
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::Summary;
 use crate::flops::Flops;
