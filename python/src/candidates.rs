@@ -6,6 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFrozenSet, PyString, PyTuple, PyType};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tch_flops_core::{Context, ModuleEvent};
 use tch_flops_observer::{Isolation, context};
@@ -109,11 +110,12 @@ fn fingerprints(module: &Object<'_>, given: &[Py<PyAny>]) -> PyResult<Fingerprin
     let py = module.py();
     let (mut arguments, mut attributes) = (Walk::new(py)?, Walk::new(py)?);
     given.iter().for_each(|argument| arguments.add(argument.bind(py)));
-    for (name, value) in module.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()? {
-        // Most attributes are empty tables of hooks, whose names need not be read.
-        let is_empty = value.cast::<PyDict>().is_ok_and(|table| table.is_empty());
-        if !is_empty && !is_torchs_attribute(name.cast::<PyString>()?.to_str()?) {
-            attributes.add(&value);
+    let (table, common_names) =
+        (module.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()?, &Lists::get(py)?.common_names);
+    // Most values are tables of hooks, which are in no cache. So only names are gone through.
+    for name in table.keys().to_tuple().iter_borrowed() {
+        if !common_names.contains_key(&name.as_ptr().addr()) && !is_torchs_attribute(&name)? {
+            table.get_item(name)?.into_iter().for_each(|value| attributes.add(&value));
         }
     }
     let has_generator = arguments.has_generator || attributes.has_generator;
@@ -121,9 +123,10 @@ fn fingerprints(module: &Object<'_>, given: &[Py<PyAny>]) -> PyResult<Fingerprin
 }
 
 /// Hooks are no state. Sharded training swaps a module's parameters around each call, and keeps its own state there.
-fn is_torchs_attribute(name: &str) -> bool {
-    name.starts_with('_')
-        && (name == "_parameters" || name == "_modules" || name.contains("_hook") || name.starts_with("__composable"))
+fn is_torchs_attribute(name: &Object<'_>) -> PyResult<bool> {
+    let name = name.cast::<PyString>()?.to_str()?;
+    Ok(name.starts_with('_')
+        && (name == "_parameters" || name == "_modules" || name.contains("_hook") || name.starts_with("__composable")))
 }
 
 /// The lists of `_memory.py`.
@@ -131,6 +134,8 @@ struct Lists {
     stateless: Py<PyFrozenSet>,
     norm: Py<PyType>,
     storages_of: Py<PyAny>,
+    /// The names of torch's attributes that every module has, by their addresses.
+    common_names: FxHashMap<usize, Py<PyAny>>,
 }
 
 impl Lists {
@@ -138,7 +143,15 @@ impl Lists {
         static LISTS: PyOnceLock<Lists> = PyOnceLock::new();
         LISTS.get_or_try_init(py, || {
             let memory = py.import("tch_flops._memory")?;
+            let mut common_names = FxHashMap::default();
+            for name in memory.getattr("ATTRIBUTES_OF_A_MODULE")?.try_iter()? {
+                let name = name?;
+                if is_torchs_attribute(&name)? {
+                    common_names.insert(name.as_ptr().addr(), name.unbind());
+                }
+            }
             Ok(Self {
+                common_names,
                 stateless: memory.getattr("STATELESS_MODULES")?.cast_into()?.unbind(),
                 norm: memory.getattr("NORM_WITH_STATISTICS")?.cast_into()?.unbind(),
                 storages_of: memory.getattr("storages_of")?.unbind(),

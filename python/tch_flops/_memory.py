@@ -19,6 +19,8 @@ STATELESS_MODULES = frozenset(
 )
 """The most frequent of the classes whose calls change no object. A count need not look."""
 
+ATTRIBUTES_OF_A_MODULE = tuple(vars(torch.nn.Module()))
+
 _LOCAL = "_local_tensor"
 """A DTensor's attribute for this rank's part."""
 

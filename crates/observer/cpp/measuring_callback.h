@@ -12,7 +12,7 @@ namespace {
 constexpr at::CallbackHandle kCallbackHandle = uint64_t(TagKind::Time) << kTagIdBits;
 
 // libtorch boxes each call that a callback may want, and most calls are parts of others. So the callback is off while
-// those run.
+// those run. To switch it has a cost too, which an operator is spared until it has shown a part.
 class Silence {
  public:
   static Silence& of_this_thread() {
@@ -20,36 +20,56 @@ class Silence {
     return silence;
   }
 
-  void begin(const at::RecordFunction& range) {
+  // The parts of this call need not be heard of.
+  void begin(const at::RecordFunction& range, const OperatorFacts& facts) {
     range_ = &range;
-    at::disableCallback(kCallbackHandle);
+    facts_ = &facts;
+    if (facts.has_shown_a_part.load(std::memory_order_relaxed)) turn_callback_off();
+  }
+
+  bool has_begun() const { return range_ != nullptr; }
+
+  void note_part() {
+    facts_->has_shown_a_part.store(true, std::memory_order_relaxed);
+    turn_callback_off();
   }
 
   void end_if_it_began_with(const at::RecordFunction& range) {
     if (range_ != &range) return;
     range_ = nullptr;
-    at::reenableCallback(kCallbackHandle);
+    if (std::exchange(is_callback_off_, false)) at::reenableCallback(kCallbackHandle);
   }
 
  private:
+  void turn_callback_off() {
+    is_callback_off_ = true;
+    at::disableCallback(kCallbackHandle);
+  }
+
   const at::RecordFunction* range_ = nullptr;
+  const OperatorFacts* facts_ = nullptr;
+  bool is_callback_off_ = false;
 };
 
-std::unique_ptr<at::ObserverContext> start_range(const at::RecordFunction& range) {
+[[gnu::flatten]] std::unique_ptr<at::ObserverContext> start_range(const at::RecordFunction& range) {
   on_this_thread([&](auto& measurement) {
+    auto& silence = Silence::of_this_thread();
+    if (C10_UNLIKELY(silence.has_begun())) return silence.note_part();
     const auto* facts = measurement.facts_cache.find(range);
     Stack stack(range.inputs().data(), range.inputs().size());
     if (!facts || stack.size() < facts->arguments) return;
     bool leaves_only_results = measurement.start(&range, *facts, top_of(stack, facts->arguments));
-    if (leaves_only_results) Silence::of_this_thread().begin(range);
+    if (leaves_only_results) silence.begin(range, *facts);
   });
   return nullptr;
 }
 
-void end_range(const at::RecordFunction& range, at::ObserverContext*) {
+[[gnu::flatten]] void end_range(const at::RecordFunction& range, at::ObserverContext*) {
   on_this_thread([&](auto& measurement) {
-    Silence::of_this_thread().end_if_it_began_with(range);
-    if (const auto* facts = measurement.facts_at_end(range)) measurement.end(&range, *facts, top_of(range.outputs(), facts->results));
+    auto& silence = Silence::of_this_thread();
+    silence.end_if_it_began_with(range);
+    const auto* facts = silence.has_begun() ? nullptr : measurement.facts_at_end(range);
+    if (facts) measurement.end(&range, *facts, top_of(range.outputs(), facts->results));
   });
 }
 

@@ -19,6 +19,7 @@ struct alignas(64) OperatorFacts {
   bool is_libtorchs;
   bool is_composite;                  // of libtorch's own, whose work is all in other operators
   bool makes_its_results;             // none is an argument, or a view of one
+  mutable std::atomic<bool> has_shown_a_part{false};  // see measuring_callback.h
   c10::DispatchKeySet autocast_keys;  // those on which it has a kernel
   size_t arguments, results;
   c10::SmallVector<bool, 16> writes;  // by argument
@@ -33,9 +34,10 @@ inline bool is_libtorchs_composite(const c10::OperatorHandle& op) {
   return is_libtorchs(op) && has_kernel(Key::CompositeImplicitAutograd) && std::none_of(std::begin(kWithWorkOfTheirOwn), std::end(kWithWorkOfTheirOwn), has_kernel);
 }
 
-inline OperatorFacts facts_of(const c10::OperatorHandle& op) {
+inline std::unique_ptr<const OperatorFacts> facts_of(const c10::OperatorHandle& op) {
   const auto& schema = op.schema();
-  OperatorFacts facts{};
+  auto owner = std::make_unique<OperatorFacts>();
+  auto& facts = *owner;
   facts.arguments = schema.arguments().size();
   facts.results = schema.returns().size();
   for (const auto& argument : schema.arguments()) facts.writes.push_back(argument.alias_info() && argument.alias_info()->isWrite());
@@ -52,7 +54,7 @@ inline OperatorFacts facts_of(const c10::OperatorHandle& op) {
     is_view |= result.alias_info() && !result.alias_info()->isWrite();
   }
   facts.rust_side = rust.describe_measured(slice_of(schema.name()), is_view, facts.writes_any);
-  return facts;
+  return owner;
 }
 
 // One thread's way to the facts, which takes no lock once it has met an operator.
@@ -82,12 +84,12 @@ class FactsCache {
 
   C10_NOINLINE const OperatorFacts* add(const c10::OperatorHandle& op) {
     // Never destroyed, since libtorch's threads outlive static objects.
-    static auto& by_schema = *new std::unordered_map<std::string, OperatorFacts>;
+    static auto& by_schema = *new std::unordered_map<std::string, std::unique_ptr<const OperatorFacts>>;
     static std::mutex mutex;
     std::lock_guard lock(mutex);
     auto schema = c10::toString(op.schema());
     if (!by_schema.count(schema)) by_schema.emplace(schema, facts_of(op));
-    return by_address_[op.schema().name().c_str()] = &by_schema.at(schema);
+    return by_address_[op.schema().name().c_str()] = by_schema.at(schema).get();
   }
 
   // An operator's name lies in its schema, so the address tells overloads apart. Once an operator has been removed,
