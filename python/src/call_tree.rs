@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pyo3::intern;
 use pyo3::prelude::*;
+use rustc_hash::FxHashSet;
 use smol_str::SmolStr;
 use tch_flops_core::weight_hash;
 use tch_flops_report::Parameters;
@@ -124,8 +125,8 @@ impl CallTree {
         caller.and_then(within_owner).unwrap_or_else(|| self.modules.full_name(id).into())
     }
 
-    /// The name that a plan has for the module that has just been called at a site: that in `named_modules`, or with no
-    /// model PyTorch's. It is empty for the model itself, and for a module that the model does not own.
+    /// The name that a plan has for the module that has just been called at a site: that in `named_modules`, or its
+    /// full name if no model was given. It is empty for the model itself, and for a module that the model does not own.
     pub fn name_in_model(&self, site: SiteId, object: &Bound<'_, PyAny>) -> Arc<str> {
         let Some(id) = self.modules.known(object) else { return "".into() };
         let lineage = self.modules.lineage(id);
@@ -157,10 +158,9 @@ impl CallTree {
         let is_outermost = |id: SiteId| {
             self.sites[id].has_run_compiled && !self.with_callers(id).skip(1).any(|site| site.has_run_compiled)
         };
-        let mut paths: Vec<_> =
-            (0..self.sites.len()).filter(|&id| is_outermost(id)).map(|id| self.sites[id].path.clone()).collect();
-        paths.dedup();
-        paths
+        let mut seen = FxHashSet::default();
+        let paths = (0..self.sites.len()).filter(|&id| is_outermost(id)).map(|id| &self.sites[id].path);
+        paths.filter(|&path| seen.insert(path)).cloned().collect()
     }
 
     /// Each module's parameters, at the path where it first ran, and the key of their weight set.
@@ -172,10 +172,10 @@ impl CallTree {
         if let Some(model) = self.model {
             first_paths[model].get_or_insert(&self.sites[ROOT].path);
         }
+        let name_hashes = self.modules.name_hashes();
         let (mut by_path, mut set) = (Vec::with_capacity(self.modules.len()), 0u64);
         for (id, own) in self.modules.parameters(py)?.into_iter().enumerate().filter(|(_, own)| own.total() > 0) {
-            let name = self.modules.first_owner(id).map_or("", |(_, name)| name);
-            set = set.wrapping_add(weight_hash(name, &[own.total() as i64]));
+            set = set.wrapping_add(weight_hash("", &[name_hashes[id] as i64, own.total() as i64]));
             by_path.push((first_paths[id].cloned().unwrap_or_else(|| self.idle_path(id, &first_paths).into()), own));
         }
         Ok((by_path, set))

@@ -10,6 +10,7 @@ use pyo3::types::{PyDict, PyString, PyWeakrefReference};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet, FxHasher};
 use smallvec::SmallVec;
 use smol_str::SmolStr;
+use tch_flops_core::weight_hash;
 use tch_flops_report::{Parameters, build};
 
 /// A position among the modules. An owner that was met first has the lower one.
@@ -198,6 +199,16 @@ impl Modules {
         let class = self.modules[lineage[lineage.len() - 1]].class.clone();
         let names = lineage.iter().rev().skip(1).filter_map(|&id| self.first_owner(id));
         names.fold(class.unwrap_or_else(|| "Module".into()), |path, (_, name)| joined(&path, name))
+    }
+
+    /// A hash of each module's dotted name, which is the same in every process. A wrapper that was met later is no part of it.
+    pub fn name_hashes(&self) -> Vec<u64> {
+        let mut hashes = Vec::<u64>::with_capacity(self.len());
+        for id in 0..self.len() {
+            let within_owner = |(owner, name)| Some(weight_hash(name, &[*hashes.get::<ModuleId>(owner)? as i64]));
+            hashes.push(self.first_owner(id).and_then(within_owner).unwrap_or(0));
+        }
+        hashes
     }
 
     pub fn parameter_objects<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {

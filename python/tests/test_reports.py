@@ -6,7 +6,7 @@ import pickle
 
 import jsonschema
 import pytest
-from support import PRODUCT, ROOT, TRAINED, Block, counted, square, times, trained
+from support import PRODUCT, ROOT, TRAINED, WIDTH, Block, counted, square, times, trained
 from torch import nn
 
 import tch_flops
@@ -61,6 +61,11 @@ def test_reports_merge_and_differ(report):
     twice = Report.merge([report, report])
     assert (twice["1"].flops, twice[""].parameters) == (times(2, TRAINED), report[""].parameters)
     assert report.diff(twice).growth == 1
+
+
+def test_the_stages_of_a_pipeline_have_their_own_parameters():
+    stages = [nn.Sequential(collections.OrderedDict({name: nn.Sequential(square())})) for name in ["first", "second"]]
+    assert Report.merge(map(trained, stages))[""].parameters.trainable == 2 * (WIDTH * WIDTH + WIDTH)
 
 
 def test_a_notebook_shows_a_table_in_which_names_stay_text():
