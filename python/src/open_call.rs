@@ -1,4 +1,4 @@
-//! One call of a module, between the opening and the closing of its frames.
+//! One call of a module, from its beginning to its end.
 
 use std::cell::RefCell;
 use std::sync::Arc;

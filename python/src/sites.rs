@@ -35,7 +35,7 @@ pub type SiteKey = (SiteId, Callee);
 
 pub struct Site {
     key: SiteKey,
-    /// That of the count's modules when it was named.
+    /// What [`Modules::structure`](crate::modules::Modules::structure) gave when it was named.
     structure: u64,
     /// What it adds to its caller's path. A model's own call adds nothing.
     pub name: SmolStr,
@@ -68,7 +68,7 @@ struct Tables {
 /// Those of the count that was dropped last.
 static LAST: Mutex<Option<Tables>> = Mutex::new(None);
 
-/// It is a slice of the sites that have been met.
+/// One count's sites. It derefs to those that the count has met.
 pub struct Sites {
     tables: Tables,
     /// How many this count has met. The rest are an earlier count's.

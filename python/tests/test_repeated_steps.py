@@ -55,7 +55,7 @@ def test_parameters_stand_where_their_module_first_runs_in_this_step():
 
     for names in [["x", "y"], ["x", "y"], ["y"], ["y", "x"]]:
         report = counted(lambda names=names: step(names), model)
-        assert [row.path for row in report if row.own_parameters.total] == [f"{names[0]}.0"]
+        assert [row.path for row in report if row.parameters.trainable] == ["", names[0], f"{names[0]}.0"]
 
 
 def test_a_flag_alone_can_change_the_price():

@@ -22,7 +22,7 @@ use crate::measure::{BufferedCall, MeasuredCall, ModuleEvent, StorageChange, Sto
 use crate::observed::{CallValues, ObservedCall, UsedWeights};
 use crate::place::{CallOrigin, NodeLifetime, ReplayLog};
 use crate::price::{CallDetails, PackedPrice, Price};
-use crate::pricing::{in_phase, is_recorded, user_cost};
+use crate::pricing::{in_phase, is_counted_in, user_cost};
 use crate::problems;
 use crate::recorder::Recorder;
 use crate::repeat::{Fingerprint, Kind};
@@ -56,7 +56,7 @@ impl Count {
         }
     }
 
-    /// Those that it was started with.
+    /// The settings that it was started with.
     #[inline]
     pub fn settings(&self) -> &Settings {
         &self.recorder.start.settings
@@ -69,12 +69,12 @@ impl Count {
         if self.settings().has_user_formula(operator) {
             return self.record_call_with_user_formula(observed);
         }
-        if is_recorded(operator, context.phase()) {
+        if is_counted_in(operator, context.phase()) {
             self.note_if_dry_run(&context);
             let origin = origin_of(&context, Some(observed.nodes.clone()), weights);
             let fingerprint = Fingerprint::new(Kind::Call).with(ptr::from_ref(operator)).with(part).with(tf32);
             let fingerprint = fingerprint.with(origin.renumbered(self.renumbering())).with(&observed.values);
-            if self.recorder.repeat.advance(fingerprint).is_none() {
+            if !self.recorder.repeat.advance(fingerprint) {
                 cold_path();
                 self.record_new_call(fingerprint, PricedCall { origin, price: self.price(&observed) });
             }
@@ -93,7 +93,7 @@ impl Count {
 
     fn record_priced(&self, origin: CallOrigin, price: Price) {
         let fingerprint = Fingerprint::new(Kind::PricedCall).with(origin.renumbered(self.renumbering())).with(&price);
-        if self.recorder.repeat.advance(fingerprint).is_none() {
+        if !self.recorder.repeat.advance(fingerprint) {
             self.record_new_call(fingerprint, PricedCall { origin, price: PackedPrice::Other(Box::new(price)) });
         }
     }
@@ -107,7 +107,7 @@ impl Count {
     ///
     /// Callbacks hear of each call with its FLOPs, so with any of those this waits for the mask's device.
     pub fn add_mask(&self, reading: MaskReading) -> Option<Part> {
-        self.recorder.state().masks.add(reading, !self.settings().callbacks.is_empty())
+        self.recorder.lock_state().masks.add(reading, !self.settings().callbacks.is_empty())
     }
 
     /// Measures one call of any operator.
@@ -123,9 +123,8 @@ impl Count {
             .with(context.next_node.number.wrapping_sub(first_node))
             .with((is_grad_enabled, discriminant(duration)))
             .with(tensors);
-        match self.recorder.repeat.advance(fingerprint) {
-            Some(repeated) => repeated.set_nanoseconds(duration.on_host()),
-            None => self.record_new_measured(call, fingerprint),
+        if !self.recorder.repeat.advance_timed(fingerprint, duration.on_host()) {
+            self.record_new_measured(call, fingerprint);
         }
     }
 
@@ -274,22 +273,22 @@ impl Count {
 
     /// Adds a problem that a front end has found. The message gives the fact and the fix.
     pub fn add_problem(&self, kind: ProblemKind, message: String) {
-        self.recorder.state().other_problems.push((kind, message));
+        self.recorder.lock_state().other_problems.push((kind, message));
     }
 
     /// The work that has its row by now, with no problems and no named weights.
     pub fn report_so_far(&self) -> Report {
-        self.recorder.state().report_so_far()
+        self.recorder.lock_state().report_so_far()
     }
 
     /// The path that the backward of a node is charged to.
     pub fn path_of(&self, node: NodeId) -> Arc<str> {
-        self.recorder.state().placer.path_of(node)
+        self.recorder.lock_state().placer.path_of(node)
     }
 
     /// The path of the row whose weight was used last.
     pub fn last_weighted_path(&self) -> Option<Arc<str>> {
-        self.recorder.state().placer.last_weighted_path()
+        self.recorder.lock_state().placer.last_weighted_path()
     }
 
     /// The report. `parameters` has the size of each named weight.
@@ -298,7 +297,7 @@ impl Count {
     /// The rows cannot be trusted, or a strict count may be too low. The error holds the report.
     pub fn finish(&self, parameters: &[Parameters]) -> Result<Report, Error> {
         if !self.settings().callbacks.is_empty() {
-            self.recorder.state().place_all();
+            self.recorder.lock_state().place_all();
             self.run_callbacks();
         }
         let is_dry_run = self.is_dry_run.load(Ordering::Relaxed);
@@ -352,7 +351,7 @@ impl Count {
     /// Callbacks run without the lock, since they may ask where they are.
     #[inline(never)]
     fn run_callbacks(&self) {
-        let ready = std::mem::take(&mut self.recorder.state().ready_for_callbacks);
+        let ready = std::mem::take(&mut self.recorder.lock_state().ready_for_callbacks);
         for event in &ready {
             let faults = self.settings().callbacks.iter().filter_map(|callback| callback.run(event).err());
             faults.for_each(|fault| self.fail(*fault));

@@ -1,7 +1,7 @@
 //! What a thread's last count was told, and the report that came of it.
 //!
-//! A report depends on nothing else. So a count that is told the same, as most steps of a training loop are, need not
-//! price, place and sum it again. Only its times are new.
+//! A report depends only on those events, the count's [`Conditions`] and its [`End`]. Most steps of a training loop have
+//! the same as the one before, and need not price, place and sum them again. Only their times are new.
 
 use std::cell::Cell;
 use std::sync::{Arc, Weak};
@@ -59,11 +59,11 @@ pub(crate) struct End {
 /// Once the running count differs from the last one, it writes its own events in place of the rest.
 pub(crate) struct LastCount {
     conditions: Conditions,
-    /// It keeps the address from going to other names.
+    /// While this exists, no other names can get the address that the conditions have.
     _names: Option<Weak<WeightNames>>,
     /// Their nodes have the numbers by which counts are compared.
     events: Vec<(Fingerprint, PlainEvent)>,
-    /// One for each event, when the running count started.
+    /// The events' fingerprints, which the running count shares. They are renewed when it ends.
     expected: Arc<[Expected]>,
     end: Option<End>,
 }

@@ -63,7 +63,7 @@ impl LazyState {
         self.state.get_or_insert_with(|| state_after_repeating(start, self.last_count.as_deref_mut(), self.repeated))
     }
 
-    /// A count that wants them is not left for the next to repeat, so one that repeats wants none.
+    /// False while the count repeats the last one, since a count that wanted node lifetimes is never kept.
     pub fn wants_node_lifetimes(&self) -> bool {
         self.state.as_ref().is_some_and(|state| state.wants_node_lifetimes())
     }
@@ -101,7 +101,7 @@ impl LazyState {
         let mut report = state.report(parameters, measured, is_dry_run);
         problems::add(&mut report, state, start.names.as_deref(), start.at);
         let overflow = state.overflow.take();
-        // A step that repeats a first one is no first step.
+        // The next step must not take over the warning that this is a first step.
         let is_cold = report.problems().iter().any(|problem| problem.kind() == ProblemKind::ColdStep);
         if overflow.is_some() || wants_node_lifetimes || is_cold {
             self.last_count = None;

@@ -63,7 +63,7 @@ impl PackedPrice {
         })
     }
 
-    /// It can be unpacked only once.
+    /// This takes its details, so call it once.
     #[inline]
     pub fn unpack(&mut self, phase: Phase) -> Price {
         match self {

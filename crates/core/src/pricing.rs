@@ -74,9 +74,9 @@ impl Pricing {
     }
 }
 
-/// Whether a call with no formula of the user's is work that a count records at all.
+/// Whether a call with no formula of the user's is work that a count records in that phase.
 #[inline]
-pub(crate) fn is_recorded(operator: &Operator, phase: Phase) -> bool {
+pub(crate) fn is_counted_in(operator: &Operator, phase: Phase) -> bool {
     phase == Phase::Backward || !matches!(operator.class, Class::CountedInBackward(_))
 }
 

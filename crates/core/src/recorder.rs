@@ -44,13 +44,13 @@ impl Recorder {
     #[inline]
     pub fn record<F: Hash>(&self, kind: Kind, facts: F, event: impl FnOnce(F) -> PlainEvent) {
         let fingerprint = Fingerprint::new(kind).with(&facts);
-        if self.repeat.advance(fingerprint).is_none() {
+        if !self.repeat.advance(fingerprint) {
             cold_path();
             self.record_new(fingerprint, || event(facts));
         }
     }
 
-    /// For an event that [`Repeat::advance`] has not known.
+    /// For an event that is not the last count's next one.
     #[inline(always)]
     pub fn record_new(&self, fingerprint: Fingerprint, event: impl FnOnce() -> PlainEvent) {
         let buffered = || BufferedEvent { event: Event::Plain(event()), fingerprint: Some(fingerprint) };
@@ -72,22 +72,23 @@ impl Recorder {
         self.state.lock().leave_out_time(paused);
     }
 
-    /// The state, with every event so far in it. The next count cannot repeat this one then.
-    pub fn state(&self) -> MappedMutexGuard<'_, CountState> {
-        MutexGuard::map(self.merged(), |state| state.make_unrepeatable(&self.start))
+    /// Gives the state, with every event so far in it. This ends the repeat, and the next count cannot repeat this one.
+    pub fn lock_state(&self) -> MappedMutexGuard<'_, CountState> {
+        MutexGuard::map(self.lock_and_merge(), |state| state.make_unrepeatable(&self.start))
     }
 
     /// `parameters` has the size of each named weight.
     pub fn finish(&self, parameters: &[Parameters], is_dry_run: bool) -> Outcome {
-        self.merged().finish(&self.start, parameters, is_dry_run)
+        self.lock_and_merge().finish(&self.start, parameters, is_dry_run)
     }
 
     #[cold]
     fn merge(&self) {
-        drop(self.merged());
+        drop(self.lock_and_merge());
     }
 
-    fn merged(&self) -> MutexGuard<'_, LazyState> {
+    /// Ends the repeat, and takes all buffered events.
+    fn lock_and_merge(&self) -> MutexGuard<'_, LazyState> {
         let mut state = self.state.lock();
         state.repeated = self.repeat.end();
         self.buffers.drain(|event| state.record(&self.start, event));

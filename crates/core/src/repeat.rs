@@ -56,11 +56,6 @@ impl Expected {
     pub fn nanoseconds(&self) -> u64 {
         self.nanoseconds.load(Ordering::Relaxed)
     }
-
-    #[inline]
-    pub fn set_nanoseconds(&self, nanoseconds: u64) {
-        self.nanoseconds.store(nanoseconds, Ordering::Relaxed);
-    }
 }
 
 /// Set in the position once the repeat has ended. No event is at such a position.
@@ -77,22 +72,34 @@ impl Repeat {
         Self { expected, position: AtomicUsize::new(0) }
     }
 
-    /// The last count's next event, if it has that fingerprint. Otherwise the repeat ends.
+    /// Whether the last count's next event has that fingerprint. If not, the repeat ends.
     #[inline(always)]
-    pub fn advance(&self, fingerprint: Fingerprint) -> Option<&Expected> {
+    pub fn advance(&self, fingerprint: Fingerprint) -> bool {
+        self.advance_with(fingerprint, |_| {})
+    }
+
+    /// The same for a measured call, whose new time it keeps.
+    #[inline(always)]
+    pub fn advance_timed(&self, fingerprint: Fingerprint, nanoseconds: u64) -> bool {
+        self.advance_with(fingerprint, |next| next.nanoseconds.store(nanoseconds, Ordering::Relaxed))
+    }
+
+    /// `update` runs before the position moves, so that whoever ends the repeat sees its effect.
+    #[inline(always)]
+    fn advance_with(&self, fingerprint: Fingerprint, update: impl FnOnce(&Expected)) -> bool {
         let position = self.position.load(Ordering::Relaxed);
-        let is_first_to_take_it =
-            || self.position.compare_exchange(position, position + 1, Ordering::Relaxed, Ordering::Relaxed).is_ok();
-        let next = self.expected.get(position).filter(|next| next.fingerprint == fingerprint && is_first_to_take_it());
-        if next.is_none() && position < HAS_ENDED {
+        let next = self.expected.get(position).filter(|next| next.fingerprint == fingerprint).map(update);
+        let has_advanced = next.is_some()
+            && self.position.compare_exchange(position, position + 1, Ordering::Release, Ordering::Relaxed).is_ok();
+        if !has_advanced && position < HAS_ENDED {
             self.end();
         }
-        next
+        has_advanced
     }
 
     /// Gives how many events were repeated. All others come after those.
     #[cold]
     pub fn end(&self) -> usize {
-        self.position.fetch_or(HAS_ENDED, Ordering::Relaxed) & !HAS_ENDED
+        self.position.fetch_or(HAS_ENDED, Ordering::Acquire) & !HAS_ENDED
     }
 }

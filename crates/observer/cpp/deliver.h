@@ -84,7 +84,8 @@ struct NodesMade {
 
 C10_ALWAYS_INLINE bool may_require_grad(const at::Tensor& tensor) { return autograd_meta_of(*tensor.unsafeGetTensorImpl()) != nullptr; }
 
-inline bool is_recorded(const at::Tensor& argument) { return may_require_grad(argument) && c10::GradMode::is_enabled() && argument.requires_grad(); }
+// Whether autograd makes a node for a call with this argument.
+inline bool makes_a_node(const at::Tensor& argument) { return may_require_grad(argument) && c10::GradMode::is_enabled() && argument.requires_grad(); }
 
 C10_NOINLINE inline void describe_gpu_call(FinishedCall& call) {
   observing([&] {
@@ -121,7 +122,7 @@ inline void deliver_boxed(const void* op, const c10::FunctionSchema& schema, c10
   BoxedCall call{schema, given, returned};
   ScopedValue<const BoxedCall*> reporting(reported_call, &call);
   Values arguments, results;
-  // A call that cannot be described arrives with no values, and is listed as uncounted.
+  // A call that cannot be described arrives with no arguments, and is listed as uncounted.
   bool is_described = observing([&] {
     for (size_t i = 0; i < given.size(); ++i) arguments.add(given[i], schema.arguments()[i]);
     for (const auto& result : returned) results.add(result);

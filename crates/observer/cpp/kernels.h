@@ -112,7 +112,7 @@ class ObservingKernel final : public c10::OperatorKernel {
 
   // Autograd makes a call's node just before the call comes down here. After a write to a view it makes one more.
   static NodesMade nodes_made_above(const Arguments& arguments) {
-    if (!any_tensor(arguments, is_recorded)) return {};
+    if (!any_tensor(arguments, makes_a_node)) return {};
     return {1, arguments.writes(0) && arguments[0].isTensor() && arguments[0].toTensor().is_view()};
   }
 
@@ -152,7 +152,7 @@ struct UnboxedKernel<Op, Result(Args...)> {
     if (const auto& tags = count_tags(); C10_LIKELY(!tags.counts.empty())) {
       Value arguments[] = {plain_value(args)...};
       auto results = plain_results(result);
-      NodesMade nodes{(is_recorded_argument(args) || ...)};
+      NodesMade nodes{(argument_makes_a_node(args) || ...)};
       deliver(hook->op.load(std::memory_order_relaxed), keys, tags, nodes, {arguments, sizeof...(Args)}, {results.data(), results.size()});
     }
     return result;
@@ -162,10 +162,10 @@ struct UnboxedKernel<Op, Result(Args...)> {
     return boxed->template call<Result, Args...>(hook->handle, keys, args...);
   }
 
-  static bool is_recorded_argument(const at::Tensor& tensor) { return is_recorded(tensor); }
-  static bool is_recorded_argument(const std::optional<at::Tensor>& tensor) { return tensor && is_recorded(*tensor); }
+  static bool argument_makes_a_node(const at::Tensor& tensor) { return makes_a_node(tensor); }
+  static bool argument_makes_a_node(const std::optional<at::Tensor>& tensor) { return tensor && makes_a_node(*tensor); }
   template <class Other>
-  static bool is_recorded_argument(const Other&) {
+  static bool argument_makes_a_node(const Other&) {
     return false;
   }
 };

@@ -12,7 +12,7 @@ namespace {
 constexpr at::CallbackHandle kCallbackHandle = uint64_t(TagKind::Time) << kTagIdBits;
 
 // libtorch boxes each call that a callback may want, and most calls are parts of others. So the callback is off while
-// those run. To switch it has a cost too, which an operator is spared until it has shown a part.
+// those run. To switch it costs time too, so that is done only for operators that are known to have parts.
 class Silence {
  public:
   static Silence& of_this_thread() {
@@ -24,13 +24,13 @@ class Silence {
   void begin(const at::RecordFunction& range, const OperatorFacts& facts) {
     range_ = &range;
     facts_ = &facts;
-    if (facts.has_shown_a_part.load(std::memory_order_relaxed)) turn_callback_off();
+    if (facts.is_known_to_have_parts.load(std::memory_order_relaxed)) turn_callback_off();
   }
 
   bool has_begun() const { return range_ != nullptr; }
 
   void note_part() {
-    facts_->has_shown_a_part.store(true, std::memory_order_relaxed);
+    facts_->is_known_to_have_parts.store(true, std::memory_order_relaxed);
     turn_callback_off();
   }
 

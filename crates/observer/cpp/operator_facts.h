@@ -19,7 +19,7 @@ struct alignas(64) OperatorFacts {
   bool is_libtorchs;
   bool is_composite;                  // of libtorch's own, whose work is all in other operators
   bool makes_its_results;             // none is an argument, or a view of one
-  mutable std::atomic<bool> has_shown_a_part{false};  // see measuring_callback.h
+  mutable std::atomic<bool> is_known_to_have_parts{false};  // see measuring_callback.h
   c10::DispatchKeySet autocast_keys;  // those on which it has a kernel
   size_t arguments, results;
   c10::SmallVector<bool, 16> writes;  // by argument

@@ -14,7 +14,8 @@
 
 namespace tch_flops {
 
-// While this is 0, no thread looks for older views or awaits a use of its weights, so a kernel need not ask its own.
+// How many tag lists have `OlderViews`, plus how many threads have `awaits_a_use_of_weights` set. While it is 0, the
+// shortcuts in following.h read no state of their thread.
 inline std::atomic<size_t> reasons_to_follow_closely{0};
 
 // Threads share it, so it never changes.

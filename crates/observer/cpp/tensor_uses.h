@@ -26,7 +26,7 @@ class TensorUses {
   // Call it once the call has run, and its results have been added. Tensors with no memory are dropped.
   C10_ALWAYS_INLINE void read_memory() {
     bool has_all = true;
-    for (auto& use : uses_) has_all &= read_memory(use);
+    for (auto& use : uses_) has_all &= fill_in(use);
     if (C10_UNLIKELY(!has_all)) drop_those_with_no_memory();
     if (C10_UNLIKELY(!made_inside_.empty())) add_those_left_alive();
   }
@@ -47,8 +47,8 @@ class TensorUses {
     if (auto bytes = storage ? size_of(*storage).maybe_as_int() : std::nullopt) std::tie(use.storage, use.storage_bytes) = std::pair(storage, *bytes);
   }
 
-  // False if it has none. Its `storage` is null then.
-  static bool read_memory(TensorUse& use) {
+  // False if its tensor has no memory. Its `storage` is null then.
+  static bool fill_in(TensorUse& use) {
     const auto& tensor = *use.tensor;
     const auto* impl = tensor.unsafeGetTensorImpl();
     constexpr c10::DispatchKeySet kWithNoMemory{Key::ZeroTensor, Key::FuncTorchBatched, Key::FuncTorchGradWrapper};
@@ -68,8 +68,8 @@ class TensorUses {
   }
 
   C10_NOINLINE void add_those_left_alive() {
-    auto living = std::remove_if(made_inside_.begin(), made_inside_.end(), [](const auto& weak) { return weak.expired(); });
-    for (auto weak = made_inside_.begin(); weak != living; ++weak) {
+    auto end_of_living = std::remove_if(made_inside_.begin(), made_inside_.end(), [](const auto& weak) { return weak.expired(); });
+    for (auto weak = made_inside_.begin(); weak != end_of_living; ++weak) {
       const auto* storage = weak->_unsafe_get_target();
       auto bytes = size_of(*storage).maybe_as_int();
       auto is_it = [&](const TensorUse& use) { return use.storage == storage; };
