@@ -7,7 +7,7 @@ compiled code does not depend on it, as it does on the list of hooks.
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
@@ -67,10 +67,11 @@ def _note_step(frame: FrameType | None) -> RemovableHandle | None:
     """
     while frame is not None and frame.f_globals.get("__name__") != _MODULE_OF_THE_WRAPPER:
         frame = frame.f_back
-    variables = {} if frame is None else frame.f_locals
+    variables: Mapping[str, Any] = {} if frame is None else frame.f_locals
     if not variables.get("args"):
         return None
-    optimizer, *given = *variables["args"], *variables.get("kwargs", {}).values()
+    optimizer, *given = variables["args"]
+    given += variables.get("kwargs", {}).values()
     stepped[id(optimizer)] = weakref.ref(optimizer)
     has_closure = given and any(map(_is_closure, given))
     return optimizer.register_step_pre_hook(_with_closures_as_model) if has_closure else None
