@@ -97,15 +97,16 @@ class FlopCounterMode:
         if mods is not None:
             warnings.warn("mods argument is not needed anymore, you can stop passing it", stacklevel=2)
         self.depth, self.display, self.skip_unsupported = depth, display, skip_unsupported
-        self._counter = _DropInCounter(_formulas.with_registered(custom_mapping), eager)
+        self._first_formulas = _formulas.with_registered(custom_mapping)
+        self._counter = _DropInCounter(self._first_formulas, eager)
         self._flop_counts: FlopCounts = collections.defaultdict(lambda: collections.defaultdict(int))
         self._already_read: dict[tuple[str, Any], int] = {}
         self._has_unread_work = False
 
     @functools.cached_property
     def flop_registry(self) -> dict[Any, Formula]:
-        """This counter's formulas. A change holds from the next block on."""
-        return dict(self._counter.formulas)
+        """This counter's formulas. A change holds from the next block on, and a removed operator is free."""
+        return dict(self._first_formulas)
 
     @functools.cached_property
     def mod_tracker(self) -> ModuleTracker:
@@ -155,7 +156,9 @@ class FlopCounterMode:
         return str(theirs.get_table(depth))
 
     def __enter__(self) -> "FlopCounterMode":
-        self._counter.formulas = vars(self).get("flop_registry", self._counter.formulas)
+        if "flop_registry" in vars(self):
+            removed = filter(_formulas.is_operator, self._first_formulas.keys() - self.flop_registry.keys())
+            self._counter.formulas = dict.fromkeys(removed, _costs_nothing) | self.flop_registry
         self._counter.__enter__()
         self._flop_counts.clear()
         self._already_read, self._has_unread_work = {}, True
@@ -193,6 +196,10 @@ class FlopCounterMode:
             for module in self._counter.running_modules(path):
                 counts[module, operator] += flops
         return counts
+
+
+def _costs_nothing(*_arguments: object, **_keywords: object) -> int:
+    return 0
 
 
 def _in_running_order(report: Report | None) -> list[tuple[Row, OperatorCost]]:

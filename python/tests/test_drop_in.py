@@ -111,3 +111,13 @@ def test_clearing_the_counts_holds_and_a_used_mode_can_be_copied():
         mode.flop_counts.clear()
         square()(batch())
     assert mode.get_total_flops() == copy.deepcopy(mode).get_total_flops() == PRODUCT
+
+
+@pytest.mark.parametrize("mode_class", [flop_counter.FlopCounterMode, FlopCounterMode])
+def test_an_operator_that_is_taken_out_of_the_registry_is_free(mode_class):
+    mode, x = mode_class(display=False), torch.ones(1, 4, 4)
+    mode.flop_registry = {aten.bmm: mode.flop_registry[aten.bmm]}
+    with mode:
+        x[0].mm(x[0])
+        x.bmm(x)
+    assert mode.get_total_flops() == 2 * 4**3
