@@ -360,9 +360,10 @@ impl Report {
             paths.map(|other| (!other.ends_with(path), strsim::levenshtein(path, other), other)).collect();
         near.sort_unstable();
         let near: Vec<_> = near.iter().take(MOST_SUGGESTIONS).map(|(.., other)| format!("{other:?}")).collect();
-        match near.is_empty() {
-            true => format!("the report has no row {path:?}; it has only the root, \"\""),
-            false => format!("the report has no row {path:?}; the nearest are {}", near.join(", ")),
+        match &near[..] {
+            [] => format!("the report has no row {path:?}; it has only the root, \"\""),
+            [only] => format!("the report has no row {path:?}; the nearest is {only}"),
+            _ => format!("the report has no row {path:?}; the nearest are {}", near.join(", ")),
         }
     }
 }

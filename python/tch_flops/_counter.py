@@ -147,7 +147,7 @@ class Counter:
             time=self._time,
             memory=self._memory,
             formulas=prices,
-            causal=self._causal,
+            causal=str(self._causal),
             strict=self._strict,
             eager=self._eager,
             keeps_callers_apart=self._keeps_callers_apart,

@@ -26,6 +26,7 @@ def generator():
             "HERE reads the report of a count that has not started; read it after the `with` block",
         ),
         (lambda: count(causal="yes").__enter__(), '`causal` is "yes"; give one of "full", "unmasked"'),
+        (lambda: count(causal=True).__enter__(), '`causal` is "True"; give one of "full", "unmasked"'),
         (lambda: scope(generator), 'the scope at HERE has no name; write `scope("name")`'),
         (
             lambda: scope("a")(generator),
