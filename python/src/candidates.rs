@@ -6,7 +6,6 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFrozenSet, PyString, PyTuple, PyType};
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tch_flops_core::{Context, ModuleEvent};
 use tch_flops_observer::{Isolation, context};
@@ -16,6 +15,9 @@ use crate::reachable::Walk;
 use crate::tracker::Tracker;
 
 type Object<'py> = Bound<'py, PyAny>;
+
+/// Sharded training keeps its own state in a module's attributes, under names that begin so.
+const SHARDING_PREFIX: &str = "__composable";
 
 /// One call of a module. Its arguments may have the module itself first.
 #[derive(Clone, Copy)]
@@ -78,7 +80,8 @@ impl Candidate {
     #[inline(never)]
     pub fn end(self, py: Python<'_>, output: Option<&Object<'_>>) {
         let hazard = self.watched.and_then(|watched| watched.hazard(py));
-        let returned = output.filter(|_| self.is_the_model).and_then(|output| storages_in(output).ok());
+        let returned =
+            output.filter(|_| self.is_the_model).and_then(|output| storages_in(py, vec![output.clone()]).ok());
         let now = context();
         for Tracker { handle, .. } in self.trackers.iter().map(|tracker| &**tracker) {
             let returned = returned.as_ref().map(|addresses| ModuleEvent::ModelReturned(handle.storage_ids(addresses)));
@@ -110,11 +113,11 @@ fn fingerprints(module: &Object<'_>, given: &[Py<PyAny>]) -> PyResult<Fingerprin
     let py = module.py();
     let (mut arguments, mut attributes) = (Walk::new(py)?, Walk::new(py)?);
     given.iter().for_each(|argument| arguments.add(argument.bind(py)));
-    let (table, common_names) =
-        (module.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()?, &Lists::get(py)?.common_names);
+    let (table, unread) =
+        (module.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()?, Lists::get(py)?.unread.bind(py));
     // Most values are tables of hooks, which are in no cache. So only names are gone through.
     for name in table.keys().to_tuple().iter_borrowed() {
-        if !common_names.contains_key(&name.as_ptr().addr()) && !is_torchs_attribute(&name)? {
+        if !unread.contains(name)? && !name.cast::<PyString>()?.to_str()?.starts_with(SHARDING_PREFIX) {
             table.get_item(name)?.into_iter().for_each(|value| attributes.add(&value));
         }
     }
@@ -122,20 +125,12 @@ fn fingerprints(module: &Object<'_>, given: &[Py<PyAny>]) -> PyResult<Fingerprin
     Ok(Fingerprints { arguments: arguments.fingerprint(), attributes: attributes.fingerprint(), has_generator })
 }
 
-/// Hooks are no state. Sharded training swaps a module's parameters around each call, and keeps its own state there.
-fn is_torchs_attribute(name: &Object<'_>) -> PyResult<bool> {
-    let name = name.cast::<PyString>()?.to_str()?;
-    Ok(name.starts_with('_')
-        && (name == "_parameters" || name == "_modules" || name.contains("_hook") || name.starts_with("__composable")))
-}
-
 /// The lists of `_memory.py`.
 struct Lists {
     stateless: Py<PyFrozenSet>,
     norm: Py<PyType>,
     storages_of: Py<PyAny>,
-    /// The names of torch's attributes that every module has, by their addresses.
-    common_names: FxHashMap<usize, Py<PyAny>>,
+    unread: Py<PyFrozenSet>,
 }
 
 impl Lists {
@@ -143,15 +138,8 @@ impl Lists {
         static LISTS: PyOnceLock<Lists> = PyOnceLock::new();
         LISTS.get_or_try_init(py, || {
             let memory = py.import("tch_flops._memory")?;
-            let mut common_names = FxHashMap::default();
-            for name in memory.getattr("ATTRIBUTES_OF_A_MODULE")?.try_iter()? {
-                let name = name?;
-                if is_torchs_attribute(&name)? {
-                    common_names.insert(name.as_ptr().addr(), name.unbind());
-                }
-            }
             Ok(Self {
-                common_names,
+                unread: memory.getattr("UNREAD_ATTRIBUTES")?.cast_into()?.unbind(),
                 stateless: memory.getattr("STATELESS_MODULES")?.cast_into()?.unbind(),
                 norm: memory.getattr("NORM_WITH_STATISTICS")?.cast_into()?.unbind(),
                 storages_of: memory.getattr("storages_of")?.unbind(),
@@ -160,10 +148,11 @@ impl Lists {
     }
 }
 
-fn storages_in(output: &Object<'_>) -> PyResult<Vec<usize>> {
-    let (py, _isolation) = (output.py(), Isolation::begin());
-    let mut walk = Walk::new(py)?;
+/// The addresses of the storages of all tensors that the objects are or hold.
+#[pyfunction]
+pub fn storages_in<'py>(py: Python<'py>, objects: Vec<Object<'py>>) -> PyResult<Vec<usize>> {
+    let (mut walk, _isolation) = (Walk::new(py)?, Isolation::begin());
     walk.tensors = Some(Vec::new());
-    walk.add(output);
+    objects.iter().for_each(|object| walk.add(object));
     Lists::get(py)?.storages_of.bind(py).call1((walk.tensors,))?.extract()
 }

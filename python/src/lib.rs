@@ -55,6 +55,8 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
+    use crate::candidates::storages_in;
+    #[pymodule_export]
     use crate::command::{
         CountOptions, CounterOptions, InputOption, RunOptions, as_cut_off, as_printable, launched_rank, read_command,
         short_dtype_name,

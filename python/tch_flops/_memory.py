@@ -19,7 +19,10 @@ STATELESS_MODULES = frozenset(
 )
 """The most frequent of the classes whose calls change no object. A count need not look."""
 
-ATTRIBUTES_OF_A_MODULE = tuple(vars(torch.nn.Module()))
+UNREAD_ATTRIBUTES = frozenset(
+    ["_parameters", "_modules", *(name for name in vars(torch.nn.Module()) if "_hook" in name)]
+)
+"""A call may change these and still be checkpointed. Hooks are no state, and sharded training swaps parameters."""
 
 _LOCAL = "_local_tensor"
 """A DTensor's attribute for this rank's part."""
@@ -39,8 +42,8 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 def optimizer_state() -> list[int]:
     optimizers = [one for reference in list(_optimizers.stepped.values()) if (one := reference()) is not None]
-    states = [state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, dict)]
-    return storages_of([value for state in states for value in state.values() if isinstance(value, torch.Tensor)])
+    states = [state for optimizer in optimizers for state in optimizer.state.values()]
+    return _native.storages_in(states) if states else []
 
 
 def show_gradients(parameters: Iterable[torch.Tensor]) -> None:

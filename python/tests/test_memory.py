@@ -12,6 +12,7 @@ from support import ROWS, WIDTH, Block, Net, batch, counted, needs_torch, square
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tch_flops
@@ -231,6 +232,29 @@ def test_an_optimisers_state_is_known_also_in_the_step_that_makes_it(make, copie
     # The weight and the bias each have their scalars, such as a step's number.
     state = copies * LAYER + 2 * scalars * FLOAT
     assert (at_peak.parameters, at_peak.gradients, at_peak.optimizer) == (LAYER, LAYER, state)
+
+
+def test_state_that_an_optimiser_keeps_in_lists_is_its_own():
+    model = square()
+    optimiser = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=4)
+    x = torch.linspace(-1, 1, ROWS * WIDTH).view(ROWS, WIDTH)
+
+    def closure():
+        optimiser.zero_grad()
+        loss = model(x).square().sum()
+        loss.backward()
+        return loss
+
+    def step():
+        optimiser.step(closure)
+        torch.ones(100 * BLOCK)
+
+    step()
+    at_peak = counted(step, model, memory=True).memory.at_peak
+    [state] = optimiser.state.values()
+    tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
+    assert len(state["old_dirs"]) > 1
+    assert at_peak.optimizer == sum(tensor.nbytes for tensor in tensors)
 
 
 def test_each_device_is_listed_and_the_fullest_gives_the_figures():

@@ -143,6 +143,10 @@ class Cache:
         self.layers = [{"keys": None}]
 
 
+def count_hook_calls(self, x, cache):
+    self._num_hook_calls = getattr(self, "_num_hook_calls", 0) + 1
+
+
 def count_calls(self, x, cache):
     self.calls = getattr(self, "calls", 0) + 1
 
@@ -163,6 +167,7 @@ def draw_from_its_own_generator(self, x, cache):
     ("side_effect", "reason"),
     [
         (count_calls, "changes one of its attributes"),
+        (count_hook_calls, "changes one of its attributes"),
         (replace_a_buffer, "changes one of its attributes"),
         (write_a_cache, "changes an argument"),
         (draw_from_its_own_generator, "generator of its own"),
