@@ -25,10 +25,17 @@ fn chain(vs: &nn::VarStore, modules: usize) -> impl Fn() + use<> {
     }
 }
 
+/// Only a short count can repeat the last one. A scope with two names in turn keeps both sizes from that.
 fn overhead_at(modules: usize) -> f64 {
     let vs = nn::VarStore::new(Device::Cpu);
     let (step, counter) = (chain(&vs, modules), FlopCounter::new().with_names(&vs));
-    let pair = |_| seconds(|| drop(counter.count(&step).expect("the count is sound"))) / seconds(&step);
+    let pair = |number: usize| {
+        let named_step = || {
+            drop(scope(["even", "odd"][number % 2]));
+            step();
+        };
+        seconds(|| drop(counter.count(named_step).expect("the count is sound"))) / seconds(named_step)
+    };
     median((0..200_000 / modules).map(pair).collect())
 }
 
@@ -113,11 +120,12 @@ fn print_table(report: &Report) {
 fn score_large_reports(card: &mut Scorecard) {
     const FEW: usize = 10_000;
     const MANY: usize = 100_000;
-    /// Linear work gives 1, and more once the rows outgrow the processor's caches. Quadratic work gives 10.
+    /// Linear work gives about 1, and quadratic work 10.
     const MAX_RATIO: f64 = 3.;
-    let [few, many] = [FEW, MANY].map(report_with);
+    // One small report would stay in the processor's caches, so both sides have as many rows in all.
+    let (few, many) = ([FEW; MANY / FEW].map(report_with), report_with(MANY));
     for (name, work) in [("`get`", look_up_every_row as fn(&Report)), ("table", print_table)] {
-        let as_many_rows = |is_many| if is_many { work(&many) } else { (0..MANY / FEW).for_each(|_| work(&few)) };
+        let as_many_rows = |is_many| if is_many { work(&many) } else { few.iter().for_each(work) };
         card.add(
             &format!("{name} time per row at 100,000 rows over that at 10,000"),
             ratio(Duration::from_secs(4), as_many_rows),

@@ -45,16 +45,17 @@ TOOLS: dict[str, tuple[Tool, list[float] | None]] = {
 }
 
 
-def llama(width: int, tokens: int) -> tuple[torch.nn.Module, Work]:
-    """Four layers, and a training step on two sequences."""
+def llama(width: int, tokens: int, has_mask: bool = False) -> tuple[torch.nn.Module, Work]:
+    """Four layers, and a training step on two sequences. With no mask given, transformers builds one in Python."""
     sizes = dict(hidden_size=width, intermediate_size=4 * width, num_hidden_layers=4, num_attention_heads=4)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=256, use_cache=False))
     optimiser = torch.optim.SGD(model.parameters(), lr=1e-4)
     inputs = torch.randint(256, (2, tokens))
+    mask = torch.ones_like(inputs) if has_mask else None
 
     def step() -> None:
         optimiser.zero_grad()
-        model(inputs, labels=inputs).loss.backward()
+        model(inputs, attention_mask=mask, labels=inputs).loss.backward()
         optimiser.step()
 
     return model, step
@@ -110,6 +111,10 @@ def main(wanted: list[str]) -> bool:
             verdict = f"at most {targets[index]:<5} {'MISSED' if is_miss else 'ok'}" if targets else ""
             print(f"width {width:<4} {name:<32} {figure:>7.3f}  {verdict}", flush=True)
             has_miss |= is_miss
+    model, step = llama(*SIZES[0], has_mask=True)
+    for name in wanted or TOOLS:
+        figure = overhead(TOOLS[name][0], model, step, SECONDS_PER_PEER)
+        print(f"given mask {name:<32} {figure:>7.3f}", flush=True)
     share = share_of_the_wall_in_rows()
     print(f"width 512  share of the wall time in rows   {share:>7.3f}  from 0.8 to 1")
     return has_miss or not 0.8 <= share <= 1
