@@ -115,7 +115,7 @@ fn fingerprints(module: &Object<'_>, given: &[Py<PyAny>]) -> PyResult<Fingerprin
     given.iter().for_each(|argument| arguments.add(argument.bind(py)));
     let (table, unread) =
         (module.getattr(intern!(py, "__dict__"))?.cast_into::<PyDict>()?, Lists::get(py)?.unread.bind(py));
-    // Most values are tables of hooks, which are in no cache. So only names are gone through.
+    // Going by name leaves the tables of hooks untouched, and most of those are not in the processor's cache.
     for name in table.keys().to_tuple().iter_borrowed() {
         if !unread.contains(name)? && !name.cast::<PyString>()?.to_str()?.starts_with(SHARDING_PREFIX) {
             table.get_item(name)?.into_iter().for_each(|value| attributes.add(&value));

@@ -36,7 +36,7 @@ pub struct Modules {
     loners: FxHashMap<String, ModuleId>,
     /// The addresses of the parameters that have been counted, so that a tied one counts once.
     counted_parameters: FxHashSet<usize>,
-    /// Of every class and every owner so far.
+    /// Has hashed the class of each outermost module, and the name of each module in each of its owners.
     structure: FxHasher,
 }
 

@@ -105,7 +105,7 @@ impl<'py> Walk<'py> {
         }
     }
 
-    /// A tuple lends its items, which is several times as quick as going through the dict.
+    /// A tuple lends its items. Going through the dict would take a reference to each key and each value.
     fn visit_values(&mut self, dict: &Bound<'py, PyDict>, depth: usize) {
         dict.values().to_tuple().iter_borrowed().for_each(|value| self.visit(&value, depth + 1));
     }

@@ -69,7 +69,7 @@ fn running() -> MutexGuard<'static, Vec<Arc<Tracker>>> {
 
 /// The trackers whose counts see what this thread runs now.
 pub fn watching() -> SmallVec<[Arc<Tracker>; 2]> {
-    // Collecting would take several times as long.
+    // This runs at every module call, and `collect` is not inlined.
     let mut watching = SmallVec::new();
     running().iter().filter(|tracker| tracker.is_watching()).for_each(|tracker| watching.push(tracker.clone()));
     watching

@@ -18,7 +18,7 @@ Formula = Callable[..., Any]
 _has_built_in_formula = functools.cache(_native.has_formula)
 
 _last_registry: dict[Any, Formula] = {}
-"""A copy that counts share. To copy the registry takes several times as long as to compare it."""
+"""A copy that counts share. To compare it with the registry is quicker than to make a new one."""
 
 _last_needed: tuple[Mapping[Any, Formula], dict[Any, Formula]] = {}, {}
 """The last argument and result of `needed`, which most counts share."""

@@ -35,7 +35,7 @@ impl Renumbering {
         Self { from: self.to, to: self.from, ..self }
     }
 
-    /// Of a node of that thread.
+    /// The new number of a node that `thread` has made.
     #[inline]
     pub fn number(self, thread: u64, number: u64) -> u64 {
         if thread == self.thread { number.wrapping_sub(self.from).wrapping_add(self.to) } else { number }

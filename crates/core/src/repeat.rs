@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use rustc_hash::FxHasher;
 
-/// Keeps apart events whose facts have one form.
+/// What an event is. A fingerprint starts with it, so that two kinds of event with the same facts differ.
 pub(crate) enum Kind {
     Call,
     PricedCall,

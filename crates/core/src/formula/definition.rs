@@ -14,7 +14,7 @@ use crate::call::{Call, Schema, Value, first_dtype};
 const FLOPS_PER_MULTIPLY_ADD: u128 = 2;
 const FLOPS_PER_COMPLEX_MULTIPLY_ADD: u128 = 8;
 
-/// How they are worked out. A function gives `None` for a form of the call that it does not cover.
+/// How a formula works out multiply-adds. A function gives `None` for a form of the call that it does not cover.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum MultiplyAdds {
     /// Of two matrices. Most calls are, so it is no function that they would have to jump to.

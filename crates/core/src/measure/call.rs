@@ -45,7 +45,7 @@ impl PartialEq for DeviceName {
     }
 }
 
-/// Two names with one text then differ, which only ends a repeat.
+/// It hashes the address. Two copies of one name then differ, which can end a repeat but change no figure.
 impl Hash for DeviceName {
     #[inline]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
